@@ -1,0 +1,44 @@
+import os
+import shutil
+from pathlib import Path
+
+import jax
+import pytest
+from hypothesis import settings
+
+jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared_cases():
+    """The folder of outside test vectors that may lie beside the checkout."""
+    folder = Path(__file__).resolve().parents[2] / "shared" / "cases"
+    if not folder.is_dir():
+        pytest.skip("no folder of outside test vectors beside the checkout")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def llama_cpp():
+    """Maps a program's name, such as llama-tokenize, to its path in $LLAMA_CPP_BIN or on PATH."""
+
+    def find(program):
+        path = shutil.which(program, path=os.environ.get("LLAMA_CPP_BIN"))
+        if path is None:
+            pytest.fail(f"{program} not found: set LLAMA_CPP_BIN to llama.cpp's programs")
+        return path
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def smollm_folder():
+    """The checkpoint of SmolLM2-135M-Instruct, downloaded once."""
+    from huggingface_hub import snapshot_download
+
+    patterns = {"allow_patterns": ["*.json", "*.safetensors"], "ignore_patterns": ["*/*"]}
+    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", **patterns))
