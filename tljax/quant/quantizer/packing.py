@@ -1,0 +1,82 @@
+"""Lay chosen scales and codes out as ggml's blocks, one function a format."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Blocks(NamedTuple):
+    """A weight decodes to `d * scales * level(code) - dmin * mins`. Every field has one row a block."""
+
+    codes: np.ndarray  # uint8, counted from the lowest level
+    d: np.ndarray  # float16
+    dmin: np.ndarray  # float16
+    scales: np.ndarray  # int8, one a group
+    mins: np.ndarray  # int8, one a group
+
+
+def _fold(values: np.ndarray, bits: int, stride: int) -> np.ndarray:
+    """Fill bytes with the low `bits` of values that lie `stride` apart, the first in the lowest bits."""
+    fields = (values.view(np.uint8) & ((1 << bits) - 1)).reshape(len(values), -1, 8 // bits, stride)
+    packed = fields[:, :, 0].copy()
+    for index in range(1, 8 // bits):
+        packed |= fields[:, :, index] * np.uint8(1 << index * bits)
+    return packed.reshape(len(values), -1)
+
+
+def _fifth_bits(codes: np.ndarray) -> np.ndarray:
+    return np.packbits(codes & 16, bitorder="little").reshape(len(codes), -1)
+
+
+def _six_bit_pairs(b: Blocks) -> list[np.ndarray]:
+    """Eight scales and eight mins in twelve bytes; the last four of each are split in two."""
+    scales, mins = b.scales.view(np.uint8), b.mins.view(np.uint8)
+    first_halves = [v[:, :4] | (v[:, 4:] >> 4 << 6) for v in (scales, mins)]
+    return [*first_halves, (scales[:, 4:] & 15) | (mins[:, 4:] << 4)]
+
+
+def q4_0(b: Blocks) -> list[np.ndarray]:
+    return [b.d, _fold(b.codes, 4, 16)]
+
+
+def q4_1(b: Blocks) -> list[np.ndarray]:
+    return [b.d, -b.dmin, _fold(b.codes, 4, 16)]
+
+
+def q5_0(b: Blocks) -> list[np.ndarray]:
+    return [b.d, _fifth_bits(b.codes), _fold(b.codes, 4, 16)]
+
+
+def q5_1(b: Blocks) -> list[np.ndarray]:
+    return [b.d, -b.dmin, _fifth_bits(b.codes), _fold(b.codes, 4, 16)]
+
+
+def q8_0(b: Blocks) -> list[np.ndarray]:
+    return [b.d, b.codes - np.uint8(127)]
+
+
+def q2_k(b: Blocks) -> list[np.ndarray]:
+    return [b.scales | (b.mins << 4), _fold(b.codes, 2, 32), b.d, b.dmin]
+
+
+def q3_k(b: Blocks) -> list[np.ndarray]:
+    scales = b.scales + 32
+    codes = [_fold(b.codes >> 2, 1, 32), _fold(b.codes, 2, 32)]
+    return [*codes, _fold(scales, 4, 8), _fold(scales >> 4, 2, 4), b.d]
+
+
+def q4_k(b: Blocks) -> list[np.ndarray]:
+    return [b.d, b.dmin, *_six_bit_pairs(b), _fold(b.codes, 4, 32)]
+
+
+def q5_k(b: Blocks) -> list[np.ndarray]:
+    return [b.d, b.dmin, *_six_bit_pairs(b), _fold(b.codes >> 4, 1, 32), _fold(b.codes, 4, 32)]
+
+
+def q6_k(b: Blocks) -> list[np.ndarray]:
+    return [_fold(b.codes, 4, 64), _fold(b.codes >> 4, 2, 32), b.scales, b.d]
+
+
+def iq4_xs(b: Blocks) -> list[np.ndarray]:
+    scales = b.scales + 32
+    return [b.d, _fold(scales >> 4, 2, 1), _fold(scales, 4, 1), _fold(b.codes, 4, 16)]
