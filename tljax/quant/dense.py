@@ -1,0 +1,41 @@
+"""Conversions between dense matrices and QTensors."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from tljax.quant import layout
+from tljax.quant.kernels.xla import decode_rows
+from tljax.quant.qtensor import QTensor
+from tljax.quant.quantizer import encode
+
+
+def quantize(w: ArrayLike, type: str) -> QTensor:
+    """Pack a float matrix [n, k] in a ggml format, such as "Q4_K". Call it outside `jit`."""
+    return QTensor.from_bytes(encode(w, type), type, jnp.shape(w))
+
+
+def dequantize(q: QTensor, dtype: DTypeLike = jnp.float32) -> Array:
+    """The dense matrix [..., n, k]. In float32 it equals ggml's bit for bit."""
+    if not isinstance(q, QTensor):
+        raise TypeError(f"dequantize takes a QTensor, got {type(q).__name__}")
+    return _dequantize(q).astype(dtype)
+
+
+@jax.jit
+def _dequantize(q: QTensor) -> Array:
+    spec, (*stack, tiles, words, lanes) = q.spec, q.data.shape
+    rows = layout.to_rows(q.data.reshape(math.prod(stack) * tiles, words, lanes))
+    return decode_rows(rows, spec).reshape(*stack, tiles * lanes, spec.k)[..., : spec.n, :]
+
+
+@jax.jit
+def take_rows(q: QTensor, indices: Array) -> Array:
+    """Rows of the dense matrix, decoding no others. As in `embedding`, a bad index gives zeros."""
+    spec, flat = q.spec, indices.reshape(-1).astype(jnp.int32)
+    words = q.data.at[flat // layout.TILE_ROWS, :, flat % layout.TILE_ROWS].get(mode="clip")
+    rows = jnp.where(((flat >= 0) & (flat < spec.n))[:, None], decode_rows(words, spec), 0)
+    return rows.reshape(*indices.shape, spec.k)

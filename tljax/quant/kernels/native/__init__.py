@@ -1,0 +1,25 @@
+"""The SIMD kernel for CPUs: calls into the compiled library."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax import Array
+
+from tljax.quant.kernels.native.library import MISSING, available, describe
+from tljax.quant.qtensor import Spec
+
+__all__ = ["MISSING", "available", "backward", "describe", "forward"]
+
+
+def forward(x: Array, weights: Sequence[Array], specs: Sequence[Spec], int8: bool) -> list[Array]:
+    """x [m, k] @ w.T for each weight, as one call."""
+    results = [jax.ShapeDtypeStruct((len(x), spec.n), x.dtype) for spec in specs]
+    types = np.array([spec.format.ggml_id for spec in specs], np.int32)
+    return list(jax.ffi.ffi_call("tljax_qmatmul", results)(x, *weights, types=types, int8=int8))
+
+
+def backward(g: Array, tiles: Array, spec: Spec) -> Array:
+    """g [m, n] @ w."""
+    result = jax.ShapeDtypeStruct((len(g), spec.k), g.dtype)
+    return jax.ffi.ffi_call("tljax_qmatmul_backward", result)(g, tiles, type=np.int32(spec.format.ggml_id))

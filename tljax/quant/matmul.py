@@ -1,0 +1,85 @@
+"""qmatmul: the fused product with a packed weight."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from tljax.ops._rule import match_varying
+from tljax.quant import kernels
+from tljax.quant.primitive import pull_back, qmatmul_p
+from tljax.quant.qtensor import QTensor, Spec
+
+ACTIVATIONS = ("f32", "int8")
+
+
+def qmatmul(x: ArrayLike, q: QTensor, activations: str = "f32", kernel: str | None = None) -> Array:
+    """`x[..., k] @ w.T` for a packed weight w [n, k], which is never dense as a whole.
+
+    The gradient is the fused `g @ w`; the weight has none. The result has x's dtype, and half precision
+    computes in float32.
+
+    `activations="int8"` rounds x block by block, as ggml does, which is faster on a CPU and within about
+    1% of the exact product. Gradients pass straight through the rounding.
+
+    `kernel="xla"` forces the portable kernel. The default is $TLJAX_KERNEL, or the device's fastest.
+
+    >>> q = tl.quantize(np.eye(32), "F16")
+    >>> tl.qmatmul(jnp.arange(32.0), q)[:4]
+    Array([0., 1., 2., 3.], dtype=float32)
+    """
+    return qmatmul_each(x, (q,), activations, kernel)[0]
+
+
+def qmatmul_each(
+    x: ArrayLike, weights: Sequence[QTensor], activations: str = "f32", kernel: str | None = None
+) -> list[Array]:
+    """`qmatmul` of one x with several weights, sharing one kernel call."""
+    check_activations(activations)
+    for q in weights:
+        if not isinstance(q, QTensor):
+            raise TypeError(f"qmatmul takes a QTensor as its weight, got {type(q).__name__}; see tl.quantize")
+    return _checked(x, tuple(weights), activations == "int8", kernels.resolve(kernel))
+
+
+def check_activations(activations: str) -> None:
+    if activations not in ACTIVATIONS:
+        raise ValueError(f"activations must be one of {ACTIVATIONS}, got {activations!r}")
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _checked(x: Array, weights: tuple[QTensor, ...], int8: bool, kernel: str) -> list[Array]:
+    if not isinstance(x, Array) or not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(f"qmatmul takes an array of floats as x, got {getattr(x, 'dtype', type(x).__name__)}")
+    for q in weights:
+        if len(q.shape) != 2:
+            raise ValueError(f"qmatmul takes one matrix, got a stack of shape {q.shape}; use vmap or scan")
+        if x.shape[-1:] != q.shape[-1:]:
+            raise ValueError(
+                f"qmatmul: x of shape {x.shape} does not fit a weight of shape (n, k) = {q.shape}; "
+                f"its last axis must be k = {q.shape[-1]}"
+            )
+    wide = x if x.dtype == jnp.float64 else x.astype(jnp.float32)
+    operands = match_varying(wide, *(q.data for q in weights))
+    results = _product(tuple(q.spec for q in weights), int8, kernel, *operands)
+    return [result.astype(x.dtype) for result in results]
+
+
+def _apply(specs: tuple[Spec, ...], int8: bool, kernel: str, *operands: Array) -> list[Array]:
+    return qmatmul_p.bind(*operands, specs=specs, transposed=False, int8=int8, kernel=kernel)
+
+
+def _forward(specs: tuple[Spec, ...], int8: bool, kernel: str, x: Array, *weights: Array) -> tuple[Any, Any]:
+    return _apply(specs, int8, kernel, x, *weights), weights
+
+
+def _backward(specs: tuple[Spec, ...], int8: bool, kernel: str, weights: Any, cotangents: Any) -> Any:
+    return pull_back(cotangents, weights, specs, kernel), *[None] * len(weights)
+
+
+_product = jax.custom_vjp(_apply, nondiff_argnums=(0, 1, 2))
+_product.defvjp(_forward, _backward)

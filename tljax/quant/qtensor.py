@@ -1,0 +1,147 @@
+"""QTensor: a packed weight matrix that is a pytree."""
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from tljax.quant import layout, memory
+from tljax.quant.formats import Format, lookup
+
+# Repacking goes by pieces of about this size, so that its temporaries stay in cache.
+_PIECE_BYTES = 1 << 18
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What is known of a packed matrix while tracing."""
+
+    format: Format
+    n: int
+    k: int
+
+    @property
+    def tiles_shape(self) -> tuple[int, int, int]:
+        return layout.tile_count(self.n), layout.row_words(self.format, self.k), layout.TILE_ROWS
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class QTensor:
+    """A matrix [n, k] in one of ggml's block formats. Make one with `quantize` or `from_bytes`.
+
+    QTensors of one type and shape stack leaf by leaf for `scan` and `vmap`. Under `shard_map`, sharding
+    the leaf's first axis shards n.
+
+    >>> tl.quantize(np.ones((32, 256)), "Q4_K")
+    QTensor(Q4_K[32, 256], 4.61 kB, 4.50 bits a weight)
+    """
+
+    data: jax.Array
+    _spec: Spec = field(metadata={"static": True})
+
+    @classmethod
+    def from_bytes(cls, raw: Any, type: str, shape: Sequence[int]) -> "QTensor":
+        """Repack ggml's bytes for a matrix (n, k), given as a buffer or a uint8 array."""
+        spec = make_spec(type, shape)
+        rows = _byte_rows(raw, spec)
+        if isinstance(rows, jax.core.Tracer):
+            return cls(layout.to_tiles(rows, spec.format), spec)
+        (tiles,) = memory.reserve([spec.tiles_shape])
+        repack_into(tiles, np.asarray(rows), spec)
+        committed = isinstance(raw, jax.Array) and raw.committed and len(raw.devices()) == 1
+        with jax.ensure_compile_time_eval():
+            return cls(jax.device_put(tiles, raw.device if committed else None), spec)
+
+    @classmethod
+    def abstract(cls, type: str, shape: Sequence[int]) -> "QTensor":
+        """A QTensor with no data, for `jax.eval_shape` and ahead-of-time lowering."""
+        spec = make_spec(type, shape)
+        data: Any = jax.ShapeDtypeStruct(spec.tiles_shape, np.uint32)
+        return cls(data, spec)
+
+    def to_bytes(self) -> np.ndarray:
+        """ggml's bytes, exactly, as uint8 [..., n, row_bytes]."""
+        spec, stack = self.spec, self.shape[:-2]
+        tiles = np.asarray(self.data).reshape(math.prod(self.data.shape[:-2]), *self.data.shape[-2:])
+        blocks = layout.to_blocks(layout.to_rows(tiles), spec.format, spec.k)
+        rows = blocks.reshape(*stack, self.data.shape[-3] * layout.TILE_ROWS, spec.format.row_bytes(spec.k))
+        return np.ascontiguousarray(rows[..., : spec.n, :])
+
+    def to(self, device: Any) -> "QTensor":
+        """The same weight on a device or sharding."""
+        return jax.device_put(self, device)
+
+    @property
+    def type(self) -> str:
+        return self._spec.format.name
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.data.shape[:-3], self.spec.n, self.spec.k)
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * math.prod(self.data.shape)
+
+    @property
+    def spec(self) -> Spec:
+        """The kernels' description of this matrix, or of this shard of it, checked against the leaf."""
+        whole, shape = self._spec, self.data.shape
+        if self.data.dtype != np.uint32 or len(shape) < 3 or shape[-2:] != whole.tiles_shape[1:]:
+            raise ValueError(
+                f"the leaf of a {self.type} QTensor of shape {(whole.n, whole.k)} must be "
+                f"uint32{list(whole.tiles_shape)}, got {self.data.dtype}{list(shape)}; "
+                "leave QTensors out when mapping over parameters"
+            )
+        if shape[-3] == whole.tiles_shape[0]:
+            return whole
+        if whole.n % layout.TILE_ROWS:
+            raise ValueError(f"a QTensor splits along n only if n is a multiple of 16, got n = {whole.n}")
+        return replace(whole, n=shape[-3] * layout.TILE_ROWS)
+
+    def __repr__(self) -> str:
+        try:
+            shape, size = self.shape, self.nbytes
+        except (AttributeError, ValueError):  # Tree maps put anything in the leaf.
+            return f"QTensor({self.type}, data={self.data!r})"
+        amount = f"{size / 1e6:.2f} MB" if size >= 1e6 else f"{size / 1e3:.2f} kB"
+        bits = 8 * self._spec.format.block_bytes / self._spec.format.block_size
+        return f"QTensor({self.type}{list(shape)}, {amount}, {bits:.2f} bits a weight)"
+
+
+def make_spec(type: str, shape: Sequence[int]) -> Spec:
+    format = lookup(type)
+    if len(shape) != 2 or min(shape) < 0:
+        raise ValueError(f"a QTensor's shape is (n, k), got {tuple(shape)}")
+    n, k = map(operator.index, shape)
+    format.row_bytes(k)
+    return Spec(format, n, k)
+
+
+def repack_into(tiles: np.ndarray, raw: np.ndarray, spec: Spec) -> None:
+    """Fill `tiles` from ggml's bytes."""
+    rows = _byte_rows(raw, spec)
+    step = max(1, _PIECE_BYTES // max(1, layout.TILE_ROWS * rows.shape[1]))
+    for start in range(0, len(tiles), step):
+        piece = rows[start * layout.TILE_ROWS : (start + step) * layout.TILE_ROWS]
+        tiles[start : start + step] = layout.to_tiles(piece, spec.format)
+
+
+def _byte_rows(raw: Any, spec: Spec) -> Any:
+    if isinstance(raw, bytes | bytearray | memoryview):
+        raw = np.frombuffer(raw, np.uint8)
+    if getattr(raw, "dtype", None) != np.uint8:
+        got = getattr(raw, "dtype", type(raw).__name__)
+        raise TypeError(f"QTensor.from_bytes takes bytes or a uint8 array, got {got}")
+    row_bytes = spec.format.row_bytes(spec.k)
+    if raw.size != spec.n * row_bytes:
+        raise ValueError(
+            f"a {spec.format.name} matrix of shape {(spec.n, spec.k)} takes {spec.n * row_bytes} bytes, "
+            f"got {raw.size}"
+        )
+    return raw.reshape(spec.n, row_bytes)
