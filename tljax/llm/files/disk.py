@@ -1,0 +1,70 @@
+"""Reading bytes and JSON from model files, with a message for each common way that they go wrong."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+MAX_TEXT_BYTES = 128 << 20
+
+
+def check_downloaded(path: Path) -> bytes:
+    """Refuse what often stands in for a model's file, and return its first bytes."""
+    if not path.exists():
+        raise FileNotFoundError(f"{path}: no such file")
+    if not path.is_file():
+        raise ValueError(f"{path} is not a regular file")
+    with path.open("rb") as stream:
+        start = stream.read(64)
+    if start.startswith(b"version https://git-lfs"):
+        raise ValueError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull` to fetch it")
+    if start.lstrip().lower().startswith((b"<!doctype html", b"<html")):
+        raise ValueError(f"{path} is a web page: download the file that the page links to")
+    return start
+
+
+def truncated(path: Path, needed: int, size: int) -> ValueError:
+    return ValueError(f"{path} is truncated: it has {size:,} of at least {needed:,} bytes; download it again")
+
+
+def read_whole(path: Path) -> bytes:
+    """A configuration or vocabulary file, which is small beside the weights."""
+    check_downloaded(path)
+    if path.stat().st_size > MAX_TEXT_BYTES:
+        raise ValueError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB")
+    return path.read_bytes()
+
+
+def parse_json(path: Path, raw: bytes) -> dict[str, Any]:
+    try:
+        parsed = json.loads(raw)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} holds invalid JSON: {error}") from None
+    if not isinstance(parsed, dict):
+        raise ValueError(f"{path} should hold a JSON object, got {type(parsed).__name__}")
+    return parsed
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file; empty when there is no such file."""
+    return parse_json(path, read_whole(path)) if path.exists() else {}
+
+
+def span_reader(path: Path, opened: os.stat_result, offset: int, nbytes: int) -> Callable[[], np.ndarray]:
+    """A function that reads one span. It maps nothing and shares no file position, so threads may call it."""
+    path = path.absolute()
+
+    def read() -> np.ndarray:
+        data = np.empty(nbytes, np.uint8)
+        with path.open("rb") as stream:
+            now = os.fstat(stream.fileno())
+            stream.seek(offset)
+            same = (now.st_size, now.st_mtime_ns) == (opened.st_size, opened.st_mtime_ns)
+            if not same or stream.readinto(data.data) != nbytes:
+                raise OSError(f"{path} changed after it was opened: open it again")
+        return data
+
+    return read

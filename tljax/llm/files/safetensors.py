@@ -1,0 +1,82 @@
+"""The weights of a safetensors checkpoint, under their own names.
+
+The safetensors package maps the whole file, which would count towards peak memory, and its NumPy reader
+cannot give raw bytes.
+"""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from tljax.llm.files.disk import (
+    MAX_TEXT_BYTES,
+    check_downloaded,
+    parse_json,
+    read_json,
+    span_reader,
+    truncated,
+)
+from tljax.llm.files.model_file import FLOAT_DTYPES, Tensor, shown
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+
+def weight_files(folder: Path) -> list[str]:
+    """The names of the files that should hold the weights."""
+    if (folder / SINGLE).exists() or not (folder / INDEX).exists():
+        return [SINGLE]
+    placement = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(placement, dict) or not placement:
+        raise ValueError(f"{folder / INDEX} has no weight_map")
+    for name in placement.values():
+        if not isinstance(name, str) or Path(name).name != name:
+            raise ValueError(f"{folder / INDEX} names {shown(name)}, which is not a file beside it")
+    return sorted(set(placement.values()))
+
+
+def read_weights(folder: Path) -> dict[str, Tensor]:
+    names = weight_files(folder)
+    if names == [SINGLE] and not (folder / SINGLE).exists():
+        pickled = any(folder.glob("*.bin")) or any(folder.glob("*.pth"))
+        hint = "; its pickled PyTorch weights are not read, so save them as safetensors" if pickled else ""
+        raise FileNotFoundError(f"{folder} has no {SINGLE} or {INDEX}{hint}")
+    tensors: dict[str, Tensor] = {}
+    for number, name in enumerate(names, 1):
+        if not (folder / name).exists():
+            raise FileNotFoundError(f"shard {number} of {len(names)} is missing: {folder / name}")
+        shard = _read_file(folder / name)
+        if repeated := tensors.keys() & shard.keys():
+            raise ValueError(f"{folder} holds tensor {shown(min(repeated))} in two shards")
+        tensors |= shard
+    return tensors
+
+
+def _read_file(path: Path) -> dict[str, Tensor]:
+    length = int.from_bytes(check_downloaded(path)[:8], "little")
+    if length > MAX_TEXT_BYTES:
+        raise ValueError(f"{path} is not a safetensors file: it claims a header of {length:,} bytes")
+    with path.open("rb") as stream:
+        opened = os.fstat(stream.fileno())
+        if 8 + length > opened.st_size:
+            raise truncated(path, 8 + length, opened.st_size)
+        stream.seek(8)
+        entries = parse_json(path, stream.read(length))
+    entries.pop("__metadata__", None)
+    return {name: _tensor(path, opened, 8 + length, name, entry) for name, entry in entries.items()}
+
+
+def _tensor(path: Path, opened: os.stat_result, start: int, name: str, entry: Any) -> Tensor:
+    match entry:
+        case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [int(begin), int(end)]} if (
+            begin >= 0 and all(isinstance(size, int) and size >= 0 for size in shape)
+        ):
+            if dtype not in FLOAT_DTYPES:
+                raise ValueError(f"{path}: tensor {shown(name)} is {shown(dtype)}; expected F32, F16 or BF16")
+            read = span_reader(path, opened, start + begin, end - begin)
+            tensor = Tensor(name, dtype, tuple(shape) or (1,), read)
+            if start + end > opened.st_size:
+                raise truncated(path, start + end, opened.st_size)
+            if tensor.nbytes == end - begin:
+                return tensor
+    raise ValueError(f"{path} has a corrupt header: the entry of tensor {shown(name)} is inconsistent")

@@ -1,0 +1,36 @@
+"""GGUF's table of tokens, with one row for each row of the embedding."""
+
+from enum import IntEnum
+from pathlib import Path
+
+MAX_TOKENS = 1 << 21
+
+
+class TokenType(IntEnum):
+    """SentencePiece's numbering, which GGUF adopted."""
+
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+class TokenTable:
+    def __init__(self, folder: Path, size: int) -> None:
+        if size > MAX_TOKENS:
+            raise ValueError(f"{folder} has {size:,} tokens, and the limit is {MAX_TOKENS:,}")
+        self._folder = folder
+        self.tokens = [f"[PAD{index}]" for index in range(size)]
+        self.types = [TokenType.UNUSED.value] * size
+        self.scores = [-10000.0] * size
+
+    def put(self, index: int, text: str, kind: int, score: float = 0.0) -> None:
+        if 0 <= index < len(self.tokens):
+            self.tokens[index], self.types[index], self.scores[index] = text, kind, score
+        # A padding token added without resizing the embedding is common, and the model never uses it.
+        elif kind != TokenType.CONTROL:
+            raise ValueError(
+                f"{self._folder}: the tokenizer has the id {index}, but vocab_size is {len(self.tokens)}"
+            )

@@ -1,0 +1,113 @@
+"""Reading tokenizer.json, and recognising which of GGUF's named rules it describes."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from tljax.llm.files.model_file import shown
+from tljax.llm.files.token_table import TokenTable, TokenType
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_LLAMA3 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_EACH_DIGIT = r"\p{N}"
+# By the patterns applied in turn, and whether a whole word in the vocabulary skips merging.
+_RULE_NAMES = {
+    ((_GPT2,), False): "gpt-2",
+    ((_EACH_DIGIT, _GPT2), False): "smollm",
+    ((_LLAMA3,), True): "llama-bpe",
+    ((_LLAMA3,), False): "smaug-bpe",
+    ((_LLAMA3.replace("{1,3}", ""),), False): "qwen2",
+}
+
+
+def read_tokenizer_json(path: Path, described: dict[str, Any], table: TokenTable) -> dict[str, Any]:
+    """Fill `table`, and return the other `tokenizer.ggml` settings."""
+    model = described["model"]
+    if (
+        model.get("type", "BPE") != "BPE"
+        or model.get("continuing_subword_prefix")
+        or model.get("end_of_word_suffix")
+    ):
+        raise ValueError(f"{path}: only byte-level BPE and SentencePiece BPE tokenizers are supported")
+    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
+    normalizers = _steps(described.get("normalizer"), "normalizers")
+    splitters = _steps(described.get("pre_tokenizer"), "pretokenizers")
+    if model.get("byte_fallback"):
+        _fill_scored(table, model, merges)
+        return {
+            "model": "llama",
+            "pre": "default",
+            "add_space_prefix": _prepends(path, normalizers + splitters),
+        }
+    for step in normalizers:
+        if step["type"] != "NFC":
+            raise ValueError(f"{path}: the normalizer {shown(step['type'])} is not supported")
+    patterns = tuple(pattern for step in splitters for pattern in _patterns(step))
+    rule = _RULE_NAMES.get((patterns, bool(model.get("ignore_merges"))))
+    if rule is None or all(step["type"] != "ByteLevel" for step in splitters):
+        raise ValueError(
+            f"{path}: its pre-tokenizer is none of the supported gpt-2, smollm, llama-bpe and qwen2"
+        )
+    for text, index in model["vocab"].items():
+        table.put(index, text, TokenType.NORMAL)
+    return {"model": "gpt2", "pre": rule, "merges": merges} | (
+        {"normalizer.nfc": True} if normalizers else {}
+    )
+
+
+def adds_bos(described: dict[str, Any]) -> bool:
+    templates = [
+        step["single"] for step in _steps(described.get("post_processor"), "processors") if "single" in step
+    ]
+    return any("SpecialToken" in template[0] for template in templates)
+
+
+def _steps(component: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+    if component is None:
+        return []
+    if component["type"] != "Sequence":
+        return [component]
+    return [step for part in component[key] for step in _steps(part, key)]
+
+
+def _patterns(step: dict[str, Any]) -> list[str | None]:
+    """The patterns by which a pre-tokenizer step splits; None stands for anything else that it does."""
+    match step:
+        case {"type": "ByteLevel", "add_prefix_space": False}:
+            return [_GPT2] if step.get("use_regex", True) else []
+        case {"type": "Digits", "individual_digits": True}:
+            return [_EACH_DIGIT]
+        case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}:
+            return [pattern]
+    return [None]
+
+
+def _prepends(path: Path, steps: list[dict[str, Any]]) -> bool:
+    """Whether a SentencePiece-style pipeline puts a space before the text."""
+    prepends = False
+    for step in steps:
+        match step:
+            case {"type": "Prepend", "prepend": "▁"}:
+                prepends = True
+            case {"type": "Metaspace", "replacement": "▁"}:
+                prepends |= step.get("prepend_scheme") != "never" and step.get("add_prefix_space", True)
+            case {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}:
+                pass
+            case _:
+                raise ValueError(
+                    f"{path}: the step {shown(step['type'])} is not supported with byte fallback"
+                )
+    return prepends
+
+
+def _fill_scored(table: TokenTable, model: dict[str, Any], merges: list[str]) -> None:
+    """SentencePiece merges the pair with the best score, so an earlier merge gets a higher one."""
+    ranks: dict[str, int] = {}
+    for rank, merge in enumerate(merges):
+        ranks.setdefault(merge.replace(" ", "", 1), rank)
+    for text, index in model["vocab"].items():
+        kind = TokenType.BYTE if re.fullmatch(r"<0x[0-9A-F]{2}>", text) else TokenType.NORMAL
+        table.put(index, text, kind, -float(ranks.get(text, len(merges))))

@@ -1,0 +1,87 @@
+"""A model file described for a person."""
+
+import math
+from collections import defaultdict
+
+from tljax.llm.config import Config
+from tljax.llm.files import ModelFile, Tensor
+from tljax.llm.text import Tokenizer
+
+__all__ = ["describe"]
+
+_TYPICAL_CONTEXT = 4096
+_CACHE_VALUE_BYTES = 2  # float16
+
+
+def describe(file: ModelFile) -> str:
+    """The architecture, the type mix and the memory needed. A model that cannot be run is an error."""
+    config = Config.from_file(file)
+    tensors = list(file.tensors.values())
+    name = "".join(filter(str.isprintable, file.setting("general.name", str, file.path.name)))
+    rows = {
+        "name": [name],
+        "architecture": [config.architecture],
+        "parameters": [
+            f"{_parameters(tensors):,}" + ("" if "output.weight" in file.tensors else ", tied embeddings")
+        ],
+        "layers": [f"{config.layers} of width {config.width}, feed-forward {config.ffn_width}"],
+        "attention": [
+            f"{config.heads} heads of size {config.head_dim}, {config.kv_heads} for keys and values"
+        ],
+        "rope": [_rope(config, file)],
+        "context": [f"{config.context_length:,} tokens"],
+        "tokenizer": [_tokenizer(config, file)],
+        "types": _type_mix(tensors),
+        "memory": _memory(config, sum(tensor.nbytes for tensor in tensors)),
+    }
+    return "\n".join(
+        f"{'' if index else label:<14}{line}"
+        for label, lines in rows.items()
+        for index, line in enumerate(lines)
+    )
+
+
+def _parameters(tensors: list[Tensor]) -> int:
+    return sum(math.prod(tensor.shape) for tensor in tensors)
+
+
+def _rope(config: Config, file: ModelFile) -> str:
+    linear = f", linear scaling by {1 / config.rope_scale:g}" if config.rope_scale != 1 else ""
+    factors = ", a factor for each frequency" if "rope_freqs.weight" in file.tensors else ""
+    return f"base {config.rope_base:,.0f}{linear}{factors}"
+
+
+def _tokenizer(config: Config, file: ModelFile) -> str:
+    tokenizer = Tokenizer.from_file(file)
+    template = "a chat template" if tokenizer.has_chat_template else "no chat template"
+    return f"{tokenizer.kind}, {config.vocab_size:,} tokens, {template}"
+
+
+def _type_mix(tensors: list[Tensor]) -> list[str]:
+    groups = defaultdict(list)
+    for tensor in tensors:
+        groups[tensor.type].append(tensor)
+    total = _parameters(tensors)
+    lines = [
+        f"{name:<7}{_parameters(group) / total:6.1%} of the parameters, {_size(sum(t.nbytes for t in group))}"
+        for name, group in sorted(groups.items(), key=lambda item: -_parameters(item[1]))
+    ]
+    return [*lines, f"{8 * sum(tensor.nbytes for tensor in tensors) / total:.2f} bits a parameter"]
+
+
+def _memory(config: Config, weights: int) -> list[str]:
+    per_token = 2 * config.layers * config.kv_heads * config.head_dim * _CACHE_VALUE_BYTES
+    lengths = sorted({min(_TYPICAL_CONTEXT, config.context_length), config.context_length})
+    totals = [
+        f"{_size(weights + length * per_token)} with a cache of {length:,} tokens" for length in lengths
+    ]
+    return [f"{_size(weights)} of weights, and {_size(per_token)} of cache a token", *totals]
+
+
+def _size(nbytes: int) -> str:
+    unit, scale = next(
+        (unit, scale)
+        for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
+        if nbytes >= scale or unit == "kB"
+    )
+    return f"{nbytes / scale:.1f} {unit}"

@@ -1,0 +1,115 @@
+"""The tokenizer that a model file describes."""
+
+import operator
+from collections.abc import Iterable
+from functools import partial
+
+from tljax.llm.files import ModelFile
+from tljax.llm.files.token_table import TokenType
+from tljax.llm.text.chat import Chat, Messages, check_text, shared_length
+from tljax.llm.text.codecs import Codec, codec_for, utf8
+from tljax.llm.text.specials import Specials
+from tljax.llm.text.stream import TextStream
+from tljax.llm.text.vocabulary import PREFIX, Vocabulary
+
+
+class Tokenizer:
+    """Text to token ids and back, with llama.cpp's ids.
+
+    Attributes:
+        bos_id, eos_id: the file's own, or None.
+        stop_ids: every token that ends a turn or a text.
+        adds_bos: whether the file asks for BOS before a text.
+        has_chat_template: whether `encode_chat` can be used.
+        kind: the algorithm, in words.
+    """
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        file = vocabulary.file
+        self._vocabulary = vocabulary
+        self._codec = codec = codec_for(vocabulary)
+        self._specials = Specials(vocabulary)
+        template = file.setting("tokenizer.chat_template", str, "")
+        self._chat = Chat(template, vocabulary, self._specials) if template else None
+        self.bos_id, self.eos_id, self.stop_ids = vocabulary.bos_id, vocabulary.eos_id, vocabulary.stop_ids
+        self.adds_bos = codec is not None and file.setting(PREFIX + "add_bos_token", bool, codec.adds_bos)
+        self.has_chat_template = self._chat is not None
+        self.kind = codec.kind if codec else "none"
+        if self.adds_bos and self.bos_id is None:
+            raise ValueError(f"{file.path} asks for a BOS token but does not name one")
+
+    @classmethod
+    def from_file(cls, file: ModelFile) -> "Tokenizer":
+        return cls(Vocabulary(file))
+
+    def encode(self, text: str, special: bool = False, bos: bool | None = None) -> list[int]:
+        """The ids of `text`. With `special`, the spelling of a control token becomes that token.
+
+        BOS comes first where the file says so, or where `bos` does, and never twice.
+        """
+        return self._encode(check_text(text, "the text"), special, self.adds_bos if bos is None else bos)
+
+    def decode(self, ids: Iterable[int], special: bool = False) -> str:
+        """The text of `ids`. Control tokens are left out unless `special` is true."""
+        stream = self.stream(special)
+        return "".join(map(stream.push, ids.tolist() if hasattr(ids, "tolist") else ids)) + stream.flush()
+
+    def stream(self, special: bool = False, continues: bool = False) -> TextStream:
+        """`decode`, a token at a time.
+
+        SentencePiece puts a space before a text, which decoding drops. Pass `continues` for tokens that
+        carry on an earlier text, whose first space is real.
+        """
+        drops_space = self._require_codec().adds_space and not continues
+        return TextStream(partial(self._to_bytes, special=special), drops_space)
+
+    def encode_chat(self, messages: Messages, add_generation_prompt: bool = True) -> list[int]:
+        """The ids of a list of `{"role", "content"}` in the file's chat template. Content stays text."""
+        chat = self._require_chat()
+        return self._encode(chat.render(chat.shielded(messages), add_generation_prompt), True, self.adds_bos)
+
+    def encode_chat_with_mask(self, messages: Messages) -> tuple[list[int], list[bool]]:
+        """The ids of a finished conversation, and which are the assistant's, each end of turn included."""
+        chat = self._require_chat()
+        shielded = chat.shielded(messages)
+        text = chat.render(shielded, False)
+        ids = self._encode(text, True, self.adds_bos)
+        mask = [False] * len(ids)
+        for span in chat.assistant_spans(shielded, text):
+            first, last = (shared_length(self._encode(text[:at], True, self.adds_bos), ids) for at in span)
+            mask[first:last] = [True] * (last - first)
+        return ids, mask
+
+    def _encode(self, text: str, special: bool, bos: bool) -> list[int]:
+        codec = self._require_codec()
+        ids = []
+        for part in self._specials.split(text, special):
+            ids += codec.encode(part) if isinstance(part, str) else [part]
+        if not bos:
+            return ids
+        if self.bos_id is None:
+            raise ValueError(f"{self._vocabulary.file.path} has no BOS token")
+        return ids if ids[:1] == [self.bos_id] else [self.bos_id, *ids]
+
+    def _to_bytes(self, token: int, special: bool) -> bytes:
+        token, tokens = operator.index(token), self._vocabulary.tokens
+        if not 0 <= token < len(tokens):
+            raise ValueError(f"token id {token} is outside the vocabulary of {len(tokens)}")
+        kind = self._vocabulary.types[token]
+        if kind in (TokenType.NORMAL, TokenType.BYTE):
+            return self._require_codec().to_bytes(token)
+        return utf8(tokens[token]) if special or kind == TokenType.USER_DEFINED else b""
+
+    def _require_codec(self) -> Codec:
+        if self._codec is None:
+            raise ValueError(
+                f"{self._vocabulary.file.path} has no tokenizer, so its model takes only token ids"
+            )
+        return self._codec
+
+    def _require_chat(self) -> Chat:
+        if self._chat is None:
+            raise ValueError(
+                f"{self._vocabulary.file.path} has no chat template: give it plain text, as --raw does"
+            )
+        return self._chat
