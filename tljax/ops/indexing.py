@@ -1,0 +1,137 @@
+"""Reading and writing by index."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
+
+from tljax.ops._arrays import as_array, as_indices, check_int, widen
+from tljax.ops._op import op
+from tljax.ops._rule import Gradients, apply_rule
+from tljax.ops._sharding import explicit_mesh, partitioned, spec_of
+
+Index = ArrayLike | Sequence[ArrayLike]
+
+
+def _coordinates(name: str, x: Any, index: Index) -> list[Any]:
+    """The index as a list. Checking comes before `jit`, where Python integers still have values."""
+    coordinates = list(index) if isinstance(index, Sequence) else [index]
+    shape = getattr(x, "shape", None)
+    if shape is not None:
+        sizes = shape if isinstance(index, Sequence) else [x.size]
+        if len(coordinates) != len(sizes):
+            raise ValueError(f"{name}: expected a flat index or one for each axis of {shape}, got {index}")
+        for i, size in zip(coordinates, sizes, strict=True):
+            if size == 0 or (isinstance(i, Integral) and not -size <= int(i) < size):
+                raise IndexError(f"{name}: index {index} is out of range for shape {shape}")
+    return coordinates
+
+
+def _flat_position(x: Array, coordinates: list[Any]) -> Array:
+    """Where the element lies in row-major order, or `x.size` if it lies outside."""
+    position, inside = jnp.int32(0), jnp.bool(True)
+    for coordinate, size in zip(coordinates, x.shape if len(coordinates) != 1 else [x.size], strict=True):
+        i = as_indices(coordinate, "indices")
+        if i.ndim:
+            raise ValueError(f"an index must be a scalar, got shape {i.shape}; use jax.vmap for several")
+        inside &= (-size <= i) & (i < size)
+        position = position * size + i % size
+    return jnp.where(inside, position, x.size)
+
+
+def _read(x: Array, position: Array) -> Array:
+    return x.ravel().at[position].get(mode="fill", fill_value=0)
+
+
+def _write(x: Array, position: Array, value: ArrayLike) -> Array:
+    return x.ravel().at[position].set(value, mode="drop").reshape(x.shape)
+
+
+def get(x: ArrayLike, index: Index) -> Array:
+    """One element, by row-major position or by a tuple of coordinates. Its gradient is `g`, the rest's 0.
+
+    A negative index counts from the end. Out of range, a Python integer is an error, and an array reads 0.
+
+    >>> x = jnp.array([[1, 2], [3, 4]])
+    >>> tl.get(x, 2).item(), tl.get(x, (0, -1)).item()
+    (3, 2)
+    """
+    return _get(x, _coordinates("get", x, index))
+
+
+@op()
+def _get(x: ArrayLike, coordinates: list[Any]) -> Array:
+    x = as_array(x)
+    shape = x.shape
+    return apply_rule(
+        lambda x, position: (_read(x, position), position),
+        lambda position, g: (_write(jnp.zeros(shape, g.dtype), position, g), None),
+        x,
+        _flat_position(x, coordinates),
+    )
+
+
+def set(x: ArrayLike, index: Index, value: ArrayLike) -> Array:
+    """A copy of `x` with one element, indexed as in `get`, replaced by `value` in the dtype of `x`.
+
+    That element's gradient goes to `value`, and the rest to `x`. Out of range, a Python integer is an
+    error, and an array changes nothing.
+    """
+    return _set(x, _coordinates("set", x, index), value)
+
+
+@op()
+def _set(x: ArrayLike, coordinates: list[Any], value: ArrayLike) -> Array:
+    x, value = as_array(x), as_array(value)
+    if value.ndim:
+        raise ValueError(f"the value must be a scalar, got shape {value.shape}")
+    return apply_rule(
+        lambda x, position, value: (_write(x, position, value), position),
+        lambda position, g: (_write(g, position, 0), None, _read(g, position)),
+        x,
+        _flat_position(x, coordinates),
+        value.astype(x.dtype),
+    )
+
+
+@op("padding_idx", "scale_grad_by_freq", indices="indices")
+def embedding(
+    weight: ArrayLike, indices: ArrayLike, padding_idx: int | None = None, scale_grad_by_freq: bool = False
+) -> Array:
+    """The rows `weight[indices]` of a `[rows, width]` table. A row's gradient is the sum of `g` over its uses.
+
+    A negative or too large index gives a row of zeros and no gradient: it never wraps. The row
+    `padding_idx` (None or negative for none) is read as usual and gets no gradient.
+    `scale_grad_by_freq` divides each row's gradient by its number of uses in this call.
+    """
+    weight, indices = as_array(weight), as_indices(indices, "indices")
+    if weight.ndim != 2 or not len(weight):
+        raise ValueError(f"weight must be [rows, width] with at least one row, got shape {weight.shape}")
+    rows, width = weight.shape
+    padding = -1 if padding_idx is None else check_int(padding_idx, "padding_idx")
+    if padding >= rows:
+        raise ValueError(f"padding_idx {padding} is past the last row of shape {weight.shape}")
+
+    # The result is split as the indices are, so that a batch stays on its devices.
+    look_up = partitioned(
+        lambda weight, indices: weight.at[indices].get(mode="fill", fill_value=0),
+        explicit_mesh(weight, indices),
+        PartitionSpec(*spec_of(indices)),
+    )
+
+    def backward(indices: Array, g: Array) -> Gradients:
+        g = widen(g)
+        if padding >= 0:
+            indices = jnp.where(indices == padding, rows, indices)
+        total = jnp.zeros((rows, width), g.dtype).at[indices].add(g, mode="drop")
+        if scale_grad_by_freq:
+            total /= jnp.maximum(jnp.zeros((rows, 1), g.dtype).at[indices].add(1, mode="drop"), 1)
+        return total, None
+
+    return apply_rule(
+        lambda w, i: (look_up(w, i), i), backward, weight, jnp.where(indices < 0, rows, indices)
+    )
