@@ -1,44 +1,82 @@
-"""Check a matrix and feed it to the search in chunks of one size."""
+"""Check a matrix, and encode it in chunks on several threads."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from tljax.quant.formats import Format, lookup
-from tljax.quant.quantizer.packing import Blocks
 from tljax.quant.quantizer.schemes import SCHEMES
 from tljax.quant.quantizer.search import search
 
-_CHUNK = 1 << 16
-_FLOATS = {"F32": jnp.float32, "F16": jnp.float16, "BF16": jnp.bfloat16}
+# Large enough that threads seldom wait for the interpreter lock, small enough to stay in cache.
+_CHUNK = 1 << 18
+_MAX_THREADS = 8
+_FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 
 
-def encode(w: np.ndarray | jax.Array, type: str) -> np.ndarray:
+def encode(w: ArrayLike, type: str) -> np.ndarray:
     """The bytes of the float matrix `w` [n, k] in a ggml format, as uint8 [n, bytes a row]."""
-    fmt = lookup(type)
-    w = np.asarray(w)
-    if not jnp.issubdtype(w.dtype, jnp.floating):
-        raise TypeError(f"quantize: expected float weights, got {w.dtype}")
-    if w.ndim != 2:
-        raise ValueError(f"quantize: expected a matrix [n, k], got shape {w.shape}")
+    fmt, w = lookup(type), _as_matrix(w)
     out = np.empty((len(w), fmt.row_bytes(w.shape[1])), np.uint8)
-    weights, blocks = w.reshape(-1), out.reshape(-1, fmt.block_bytes)
-    for start in range(0, w.size, _CHUNK):
-        packed = _encode_chunk(weights[start : start + _CHUNK], fmt)
-        blocks[start // fmt.block_size :][: len(packed)] = packed
+    weights, blocks = w.reshape(-1, fmt.block_size), out.reshape(-1, fmt.block_bytes)
+    encode_chunk = _encode_floats if fmt.is_float else _encode_blocks
+
+    def fill(source: np.ndarray, target: np.ndarray) -> None:
+        # Bad weights show as a result that is not finite, which costs less to check than the input.
+        with np.errstate(all="ignore"):
+            if not encode_chunk(source, target, fmt):
+                raise _refusal(source, fmt)
+
+    if w.size <= _CHUNK:
+        if w.size:
+            fill(weights, blocks)
+        return out
+    threads = _threads()
+    chunks = min(-(-w.size // (_CHUNK * threads)) * threads, len(blocks))
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(fill, np.array_split(weights, chunks), np.array_split(blocks, chunks)))
     return out
 
 
-def _encode_chunk(weights: np.ndarray, fmt: Format) -> np.ndarray:
+def _as_matrix(w: ArrayLike) -> np.ndarray:
+    if isinstance(w, jax.core.Tracer):
+        raise TypeError("quantize needs concrete weights: call it outside jit, vmap and grad")
+    w = np.asarray(w)
+    if not jnp.issubdtype(w.dtype, jnp.floating):
+        raise TypeError(f"quantize takes float weights, got {w.dtype}")
+    if w.ndim != 2:
+        raise ValueError(f"quantize takes a matrix [n, k], got shape {w.shape}")
+    return w
+
+
+def _threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, _MAX_THREADS)
+
+
+def _refusal(weights: np.ndarray, fmt: Format) -> ValueError:
     if not np.isfinite(weights).all():
-        raise ValueError("quantize: the weights contain NaN or infinity")
-    if fmt.name in _FLOATS:
-        return weights.astype(_FLOATS[fmt.name])[:, None].view(np.uint8)
-    padded = np.zeros(_CHUNK, np.float32)
-    padded[: len(weights)] = weights
+        return ValueError("cannot quantize weights that contain NaN or infinity")
+    return ValueError(f"a weight of {float(np.abs(weights).max()):.3g} is too large for {fmt.name}")
+
+
+def _encode_floats(weights: np.ndarray, out: np.ndarray, fmt: Format) -> bool:
+    values = weights.astype(_FLOATS[fmt.name], order="C")
+    out[:] = values.view(np.uint8)
+    return bool(np.isfinite(values).all())
+
+
+def _encode_blocks(weights: np.ndarray, out: np.ndarray, fmt: Format) -> bool:
     scheme = SCHEMES[fmt.name]
-    count = len(weights) // fmt.block_size
-    found = Blocks(*(np.asarray(v)[:count] for v in search(padded.reshape(-1, fmt.block_size), scheme)))
-    if not (np.isfinite(found.d).all() and np.isfinite(found.dmin).all()):
-        raise ValueError(f"quantize: the weights are too large for {fmt.name}")
-    return np.concatenate([part.view(np.uint8) for part in scheme.pack(found)], axis=1)
+    columns = weights.T.astype(np.float32, order="C")
+    found = search(columns.reshape(-1, scheme.group_size, len(weights)), scheme)
+    start = 0
+    for field in scheme.pack(found):
+        width = len(field) * field.itemsize
+        out[:, start : start + width].view(field.dtype)[:] = field.T
+        start += width
+    return bool(np.isfinite(found.d).all() and np.isfinite(found.dmin).all())

@@ -1,134 +1,88 @@
-"""The search for scales, shared by every block format.
+"""The search for scales, shared by every block format: screen, refit, then round to what a block stores."""
 
-Weights are held as [position in group, group], and sums over a group are written out term by term, so that
-XLA makes each one a single loop that vectorises across groups.
-"""
-
-import functools
-import itertools
-import operator
-from collections.abc import Iterable
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
+from tljax.quant.quantizer.lines import Line, best_of, extreme, nearest_code, nonzero, refit
+from tljax.quant.quantizer.packing import Blocks
 from tljax.quant.quantizer.schemes import Scheme
+from tljax.quant.quantizer.screening import screen
 
-_TILE = 2048
-_F16_STEP = 2.0**-24
-
-
-class _Line(NamedTuple):
-    """Maps levels to weights, for each group."""
-
-    scale: Array
-    offset: Array
+_F16_STEP = 2.0**-24  # the spacing of float16's subnormals
 
 
-def _total(terms: Iterable[Array]) -> Array:
-    return functools.reduce(operator.add, terms)
+class _Stored(NamedTuple):
+    """A number for each group, as a block's float16 unit times the group's integer."""
+
+    unit: np.ndarray
+    multipliers: np.ndarray
+
+    def value(self) -> np.ndarray:
+        return self.unit.astype(np.float32) * self.multipliers
 
 
-def _ratio(a: Array | float, b: Array) -> Array:
-    return jnp.where(jnp.abs(b) > 1e-30, a / b, 0.0)
-
-
-def _round_to_f16(v: Array) -> Array:
-    # XLA may drop a cast to float16 and back, and reduce_precision alone has no subnormals.
-    subnormal = jnp.round(v / _F16_STEP) * _F16_STEP
-    return jnp.where(jnp.abs(v) < 2.0**-14, subnormal, lax.reduce_precision(v, 5, 10))
-
-
-def _nearest(t: Array, levels: range | tuple[int, ...], values: Iterable[int]) -> Array:
-    if isinstance(levels, range):
-        return jnp.round(jnp.clip(t, levels[0], levels[-1])) + (next(iter(values)) - levels[0])
-    first, *rest = values
-    result = jnp.full_like(t, first)
-    for (below, above), value in zip(itertools.pairwise(levels), rest, strict=True):
-        result = jnp.where(t > (below + above) / 2, value, result)
-    return result
-
-
-def _position(x: Array, line: _Line) -> Array:
-    return (x - line.offset) * _ratio(1.0, line.scale)
-
-
-def _best(x: Array, lines: _Line, scheme: Scheme) -> Array:
-    inverse = _ratio(1.0, lines.scale)
-    t = (x[:, None] - lines.offset[None]) * inverse[None]
-    miss = x[:, None] - lines.offset[None] - _nearest(t, scheme.levels, scheme.levels) * lines.scale[None]
-    return jnp.argmin(jnp.sum(miss * miss, 0), 0)
-
-
-def _pick(options: Array, index: Array) -> Array:
-    return jnp.take_along_axis(options, index[None], 0)[0]
-
-
-def _refit(x: Array, line: _Line, scheme: Scheme) -> _Line:
-    q = _nearest(_position(x, _Line(line.scale[None], line.offset[None])), scheme.levels, scheme.levels)
-    if not scheme.has_offset:
-        return _Line(_ratio((q * x).sum(0), (q * q).sum(0)), line.offset)
-    centred = q - q.mean(0, keepdims=True)
-    scale = _ratio((centred * x).sum(0), (centred * centred).sum(0))
-    offset = x.mean(0) - scale * q.mean(0)
-    if scheme.multipliers:
-        return _Line(jnp.where(offset > 0, line.scale, scale), jnp.where(offset > 0, line.offset, offset))
-    return _Line(scale, offset)
-
-
-def _candidates(x: Array, scheme: Scheme) -> _Line:
-    low, high = x.min(0, keepdims=True), x.max(0, keepdims=True)
-    over = np.linspace(*scheme.reach, scheme.tries, dtype=np.float32)
+def search(x: np.ndarray, scheme: Scheme) -> Blocks:
+    """Scales and codes for the float32 weights `x` [group in block, position in group, block]."""
+    line = screen(x, scheme)
     if scheme.has_offset:
-        low = jnp.minimum(low, 0) if scheme.multipliers else low
-        below, above = (v.reshape(-1, 1) for v in np.meshgrid(over, over))
-        scale = (high - low) / (scheme.levels[-1] + below + above)
-        offset = low + below * scale
-        return _Line(scale, jnp.minimum(offset, 0) if scheme.multipliers else offset)
-    ends = scheme.levels[0] - over
-    if not isinstance(scheme.levels, range):
-        ends = np.concatenate([ends, scheme.levels[-1] + over])
-    scale = jnp.where(high > -low, high, low) / ends[:, None]
-    return _Line(scale, jnp.zeros_like(scale))
-
-
-def _unit(values: Array, multipliers: range, groups: int) -> Array:
-    values = values.reshape(-1, groups)
-    low, high = values.min(1), values.max(1)
-    unit = jnp.where(high > -low, high, low) / (multipliers[0] or multipliers[-1])
-    return _round_to_f16(jnp.sign(unit) * jnp.maximum(jnp.abs(unit), _F16_STEP))
-
-
-def _search_tile(weights: Array, scheme: Scheme, groups: int) -> tuple[Array, ...]:
-    x = weights.reshape(-1, scheme.group_size).T
-    lines = _candidates(x, scheme)
-    best = _best(x, lines, scheme)
-    line = _refit(x, _Line(_pick(lines.scale, best), _pick(lines.offset, best)), scheme)
-    if scheme.multipliers:
-        m = scheme.multipliers
-        d, dmin = _unit(line.scale, m, groups), _unit(-line.offset, m, groups)
-        d_each, dmin_each = jnp.repeat(d, groups)[None], jnp.repeat(dmin, groups)[None]
-        steps = np.array(list(itertools.product((0, -1, 1), (0, -1, 1) if scheme.has_offset else (0,))))
-        scales = jnp.clip(jnp.round(_ratio(line.scale[None], d_each)) + steps[:, :1], m[0], m[-1])
-        mins = jnp.clip(jnp.round(_ratio(-line.offset[None], dmin_each)) + steps[:, 1:], m[0], m[-1])
-        best = _best(x, _Line(scales * d_each, -mins * dmin_each), scheme)
-        scales, mins = _pick(scales, best), _pick(mins, best)
-        line = _Line(scales[None] * d_each, -mins[None] * dmin_each)
+        line = refit(line, x, scheme.levels, offset_may_be_positive=scheme.multipliers is None)
+    if scheme.multipliers is None:
+        scales, mins = _as_halves(line, x, scheme)
     else:
-        d, dmin = _round_to_f16(line.scale), _round_to_f16(-line.offset)
-        scales = mins = jnp.ones_like(d)
-        line = _Line(d[None], -dmin[None])
-    codes = _nearest(_position(x, line), scheme.levels, range(len(scheme.levels))).astype(jnp.uint8)
-    halves = d.astype(jnp.float16), dmin.astype(jnp.float16)
-    return codes.T, *halves, scales.astype(jnp.int8), mins.astype(jnp.int8)
+        scales, mins = _as_multiples(line, x, scheme, scheme.multipliers)
+    stored = Line(scales.value(), -mins.value() if scheme.has_offset else None)
+    codes = nearest_code(stored.places(x), scheme.levels)
+    fields = codes, scales.unit, mins.unit, scales.multipliers, mins.multipliers
+    return Blocks(*(field.reshape(-1, x.shape[-1]) for field in fields))
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def search(blocks: Array, scheme: Scheme) -> list[Array]:
-    """The fields of `packing.Blocks` for float32 weights with one row a block."""
-    groups = blocks.shape[1] // scheme.group_size
-    fields = jax.vmap(lambda tile: _search_tile(tile, scheme, groups))(blocks.reshape(-1, _TILE))
-    return [field.reshape(len(blocks), -1) for field in fields]
+def _as_halves(line: Line, x: np.ndarray, scheme: Scheme) -> tuple[_Stored, _Stored]:
+    """For blocks of one group, which store the line itself in float16."""
+    d, ones = line.scale.astype(np.float16), np.ones(line.scale.shape, np.int8)
+    dmin = np.zeros_like(d) if line.offset is None else (-line.offset).astype(np.float16)
+    # Rounding a tiny scale moves the levels enough to undo the screening, so its neighbours compete.
+    magnitudes = np.abs(line.scale[0, 0])
+    tiny = np.flatnonzero((magnitudes > 0) & (magnitudes < 2 * len(scheme.levels) * _F16_STEP))
+    if tiny.size:
+        options = [d[..., tiny].astype(np.float32) + step * _F16_STEP for step in (0, -1, 1, -2, 2)]
+        offset = None if line.offset is None else -dmin[..., tiny].astype(np.float32)
+        best = best_of((Line(scale, offset) for scale in options), x.take(tiny, -1), scheme.levels)
+        d[..., tiny] = np.choose(best, options)
+    return _Stored(d, ones), _Stored(dmin, ones)
+
+
+def _as_multiples(line: Line, x: np.ndarray, scheme: Scheme, allowed: range) -> tuple[_Stored, _Stored]:
+    """For blocks of several groups: try the multiples on both sides of each scale and each offset."""
+    d = _unit(line.scale, allowed)
+    scales = _either_side(line.scale, d, allowed)
+    if line.offset is None:
+        best = best_of((Line(scale.value()) for scale in scales), x, scheme.levels)
+        return _chosen(best, scales), _Stored(np.zeros_like(d), np.zeros(best.shape, np.int8))
+    dmin = _unit(-line.offset, allowed)
+    # A rounded scale turns the line about its middle level, rather than about its first.
+    middle = scheme.levels[-1] / 2
+    pairs = [
+        (scale, minimum)
+        for scale in scales
+        for minimum in _either_side((scale.value() - line.scale) * middle - line.offset, dmin, allowed)
+    ]
+    best = best_of((Line(scale.value(), -minimum.value()) for scale, minimum in pairs), x, scheme.levels)
+    return _chosen(best, [pair[0] for pair in pairs]), _chosen(best, [pair[1] for pair in pairs])
+
+
+def _unit(values: np.ndarray, allowed: range) -> np.ndarray:
+    """The float16 whose allowed multiples reach all of a block's values."""
+    unit = extreme(values, 0) / (allowed[0] or allowed[-1])
+    # Subnormals are coarse, and rounding one down would put the largest value out of reach.
+    return np.copysign(np.ceil(np.abs(unit) / _F16_STEP) * _F16_STEP, unit).astype(np.float16)
+
+
+def _either_side(values: np.ndarray, unit: np.ndarray, allowed: range) -> list[_Stored]:
+    below = np.floor(values / nonzero(unit.astype(np.float32)))
+    return [_Stored(unit, side.clip(allowed[0], allowed[-1]).astype(np.int8)) for side in (below, below + 1)]
+
+
+def _chosen(best: np.ndarray, options: list[_Stored]) -> _Stored:
+    stacked = np.array([option.multipliers for option in options])
+    return _Stored(options[0].unit, np.take_along_axis(stacked, best[None], 0)[0])
