@@ -1,0 +1,94 @@
+"""Quantizing a whole model into a GGUF file."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from tljax._extras import require
+from tljax.llm.config import Config
+from tljax.llm.files import ModelFile, Tensor, open_model, write_gguf
+from tljax.llm.files.model_file import FLOAT_DTYPES
+from tljax.llm.files.reader import shard_names
+from tljax.llm.mixes import find_mix, matrix_type
+from tljax.quant.quantizer import encode
+
+__all__ = ["quantize_file"]
+
+_QUANTIZATION_VERSION = 2  # of ggml's block layouts
+_CHECKPOINT_SUFFIXES = {".safetensors", ".json", ".jinja", ".model", ".txt"}
+
+
+def quantize_file(
+    source: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    type: str = "Q4_K_M",
+    progress: bool = False,
+) -> None:
+    """Write the model `source` to the GGUF file `out` in the mix `type`, such as "Q4_K_M" or "F16".
+
+    `source` is a checkpoint folder, a hub id, or a GGUF in F16, BF16 or F32. One tensor is in memory at a
+    time, and `out` appears only when it is whole. `progress` draws a bar on standard error.
+    """
+    mix, out = find_mix(type), Path(os.path.expanduser(out))
+    file = open_model(source)
+    _check_source(file, out)
+    config, tied = Config.from_file(file), "output.weight" not in file.tensors
+    metadata = file.metadata | {
+        "general.file_type": mix.file_type,
+        "general.quantization_version": _QUANTIZATION_VERSION,
+    }
+    metadata.pop("general.alignment", None)  # llama.cpp reads only some; the default suits every reader
+
+    def type_of(tensor: Tensor) -> str:
+        if len(tensor.shape) == 1:
+            return "F32"
+        return matrix_type(mix, tensor.name, tensor.shape[-1], config, tied)
+
+    with _progress_bar(sum(tensor.nbytes for tensor in file.tensors.values()), progress) as advance:
+        write_gguf(out, metadata, [_converted(t, type_of(t), advance) for t in file.tensors.values()])
+
+
+def _check_source(file: ModelFile, out: Path) -> None:
+    if out.exists() and any(path.exists() and out.samefile(path) for path in _files_of(file)):
+        raise ValueError(f"{out} is part of the model being quantized: choose another name for the output")
+    for tensor in file.tensors.values():
+        if tensor.type not in FLOAT_DTYPES:
+            raise ValueError(
+                f"{file.path} is already quantized ({tensor.name} is {tensor.type}): "
+                "start from the checkpoint, or from a GGUF in F16, BF16 or F32"
+            )
+
+
+def _files_of(file: ModelFile) -> list[Path]:
+    if file.path.is_dir():
+        return [path for path in file.path.iterdir() if path.suffix in _CHECKPOINT_SUFFIXES]
+    return [file.path.with_name(name) for name in shard_names(file.path.name)]
+
+
+@contextmanager
+def _progress_bar(total_bytes: int, shown: bool) -> Iterator[Callable[[int], object]]:
+    if not shown:
+        yield lambda count: None
+        return
+    tqdm = require("tqdm").tqdm
+    with tqdm(desc="quantizing", total=total_bytes, unit="B", unit_scale=True, leave=False) as bar:
+        yield bar.update
+
+
+def _converted(tensor: Tensor, type: str, advance: Callable[[int], object]) -> Tensor:
+    """`tensor` in another type. The work is done when it is read."""
+
+    def read() -> np.ndarray:
+        rows = tensor.read().view(FLOAT_DTYPES[tensor.type]).reshape(-1, tensor.shape[-1])
+        try:
+            encoded = encode(rows, type)
+        except ValueError as error:
+            raise ValueError(f"tensor {tensor.name}: {error}") from error
+        advance(tensor.nbytes)
+        return encoded.reshape(-1)
+
+    return replace(tensor, type=type, read=read)
