@@ -31,7 +31,9 @@ class Format:
         """The bytes that ggml stores for a row of k values."""
         if k % self.block_size:
             hint = "; Q4_0, Q5_0 and Q8_0 take multiples of 32" if k % 32 == 0 else "; F16 takes any length"
-            raise ValueError(f"{self.name} needs rows of a multiple of {self.block_size} values, got {k}{hint}")
+            raise ValueError(
+                f"{self.name} needs rows of a multiple of {self.block_size} values, got {k}{hint}"
+            )
         return k // self.block_size * self.block_bytes
 
 

@@ -64,6 +64,8 @@ def _checked(x: Array, weights: tuple[QTensor, ...], int8: bool, kernel: str) ->
                 f"its last axis must be k = {q.shape[-1]}"
             )
     wide = x if x.dtype == jnp.float64 else x.astype(jnp.float32)
+    if (sharding := jax.typeof(wide).sharding).spec[-1] is not None:  # The kernels need whole rows.
+        wide = jax.sharding.reshard(wide, sharding.update(spec=jax.P(*sharding.spec[:-1], None)))
     operands = match_varying(wide, *(q.data for q in weights))
     results = _product(tuple(q.spec for q in weights), int8, kernel, *operands)
     return [result.astype(x.dtype) for result in results]

@@ -56,7 +56,9 @@ def _result_types(x: Any, *_: Any, specs: Sequence[Spec], transposed: bool, **__
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
     # Rounding to int8 is straight-through: the tangent is never rounded.
     tangent = ad.instantiate_zeros(tangents[0])
-    return qmatmul_p.bind(*primals, **params), qmatmul_p.bind(tangent, *primals[1:], **params | {"int8": False})
+    return qmatmul_p.bind(*primals, **params), qmatmul_p.bind(
+        tangent, *primals[1:], **params | {"int8": False}
+    )
 
 
 def _transpose(
@@ -89,7 +91,11 @@ def _compute(
         return [jnp.zeros((*x.shape[:-1], width), x.dtype) for width in widths]
     module = kernels.for_platform(platform, "xla" if x.dtype == jnp.float64 else kernel)
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    results = [module.backward(rows, *weights, *specs)] if transposed else module.forward(rows, weights, specs, int8)
+    results = (
+        [module.backward(rows, *weights, *specs)]
+        if transposed
+        else module.forward(rows, weights, specs, int8)
+    )
     return [result.reshape(*x.shape[:-1], width) for result, width in zip(results, widths, strict=True)]
 
 

@@ -70,7 +70,7 @@ class QTensor:
         tiles = np.asarray(self.data).reshape(math.prod(self.data.shape[:-2]), *self.data.shape[-2:])
         blocks = layout.to_blocks(layout.to_rows(tiles), spec.format, spec.k)
         rows = blocks.reshape(*stack, self.data.shape[-3] * layout.TILE_ROWS, spec.format.row_bytes(spec.k))
-        return np.ascontiguousarray(rows[..., : spec.n, :])
+        return np.require(rows[..., : spec.n, :], requirements=["C", "W"])
 
     def to(self, device: Any) -> "QTensor":
         """The same weight on a device or sharding."""

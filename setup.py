@@ -1,0 +1,48 @@
+"""Builds the native kernel, once for each instruction set. The install goes on if that fails."""
+
+import importlib.util
+import os
+import platform
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+SOURCES = Path("tljax/quant/kernels/native/src")
+FLAGS = ["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-fno-strict-aliasing", "-pthread"]
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+X86_SETS = {"avx2": AVX2, "avx512": [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]}
+
+
+class BuildLibraries(build_ext):
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        self.parallel = os.cpu_count()
+
+    def build_extension(self, ext: Extension) -> None:
+        # The libraries share a source file, so each needs its own name for the object.
+        unit = Path(self.build_temp, f"{ext.name}.cc")
+        unit.parent.mkdir(parents=True, exist_ok=True)
+        unit.write_text('#include "handlers.cc"\n')
+        ext.sources = [str(unit)]
+        super().build_extension(ext)
+
+
+def library(name: str, flags: list[str]) -> Extension:
+    jaxlib = Path(importlib.util.find_spec("jaxlib").origin).parent
+    return Extension(
+        f"tljax.quant.kernels.native._{name}",
+        sources=[(SOURCES / "handlers.cc").as_posix()],
+        depends=sorted(path.as_posix() for path in SOURCES.iterdir()),
+        include_dirs=[str(SOURCES)],
+        extra_compile_args=[*FLAGS, *flags, "-isystem", str(jaxlib / "include")],
+        extra_link_args=["-pthread"],
+        optional=True,
+    )
+
+
+instruction_sets = {"portable": []} | (X86_SETS if platform.machine() == "x86_64" else {})
+setup(
+    ext_modules=[library(name, flags) for name, flags in instruction_sets.items()],
+    cmdclass={"build_ext": BuildLibraries},
+)

@@ -1,0 +1,141 @@
+"""The native kernel's own tests. They run again for each instruction set and thread count."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+
+import tljax as tl
+from tests.quant.reference import HALVES, QUANTIZED, gguf_dequantize, normal, random_weight, relative_error
+from tljax.quant.formats import FORMATS
+from tljax.quant.kernels import native
+from tljax.quant.kernels.native import library
+from tljax.quant.matmul import qmatmul_each
+
+
+def products(x, g, q):
+    """The f32 product, the int8 product and the gradient, straight from the kernel."""
+    assert native.available()
+    forward = [native.forward(x, [q.data], [q.spec], int8)[0] for int8 in (False, True)]
+    return *forward, native.backward(g, q.data, q.spec)
+
+
+def check(type, row_counts, n, k, scale=1e-2):
+    q, w = random_weight(type, n, k, scale=scale)
+    inputs = [(normal(m, k), normal(m, n)) for m in row_counts]
+    results = jax.jit(lambda inputs, q: [products(x, g, q) for x, g in inputs])(inputs, q)
+    for (x, g), (exact, rounded, gradient) in zip(inputs, results, strict=True):
+        assert relative_error(exact, x @ w.T) < 1e-5
+        assert relative_error(rounded, x @ w.T) < 1e-2
+        assert relative_error(gradient, g @ w) < 1e-5
+
+
+@pytest.mark.parametrize("type", FORMATS)
+def test_every_format_with_ragged_edges(type):
+    k = {1: 301, 32: 352, 256: 768}[FORMATS[type].block_size]
+    check(type, (1, 2, 7, 17), 149, k)
+
+
+@pytest.mark.parametrize("type", ["Q4_K", "Q5_0"])
+def test_every_remainder_of_rows_and_several_blocks_of_them(type):
+    check(type, (*range(1, 14), 131, 401), 35, 512)
+
+
+def test_rows_too_many_to_pack_at_once():
+    check("Q8_0", (300,), 17, 1 << 15)
+    check("Q8_0", (300,), 1 << 15, 32)
+
+
+@pytest.mark.parametrize("type", ["Q6_K", "Q4_1"])
+def test_subnormal_scales_are_not_flushed(type):
+    check(type, (1, 3), 64, 256, scale=3e-5)
+
+
+@pytest.mark.parametrize("type", QUANTIZED)
+@pytest.mark.parametrize("byte", [0x00, 0x80, 0xFF])
+def test_extreme_codes_do_not_overflow(type, byte):
+    raw = np.full((16, 256 // FORMATS[type].block_size, FORMATS[type].block_bytes), byte, np.uint8)
+    for at, half in zip(HALVES.get(type, (0,)), np.float16([[1], [0.25]]), strict=False):
+        raw[..., at : at + 2] = half.view(np.uint8)
+    q, w = tl.QTensor.from_bytes(raw, type, (16, 256)), gguf_dequantize(raw.reshape(16, -1), type)
+    x = np.float32([[1], [-1]]).repeat(256, axis=1)
+    np.testing.assert_allclose(tl.qmatmul(x, q, "int8", "native"), x @ w.T, rtol=1e-5, atol=1e-3)
+
+
+@pytest.mark.parametrize("type", ["Q4_K", "Q5_K", "Q6_K", "Q5_0", "Q8_0"])
+def test_an_int8_row_does_not_depend_on_its_batch(type):
+    q, x = random_weight(type, 48, 512)[0], normal(7, 512)
+    together = tl.qmatmul(x, q, "int8", "native")
+    np.testing.assert_array_equal([tl.qmatmul(row, q, "int8", "native") for row in x], together)
+
+
+@pytest.mark.parametrize("activations", ["f32", "int8"])
+def test_nan_stays_in_its_row_and_zeros_stay_zero(activations):
+    q, x = random_weight("Q4_K", 16, 256)[0], normal(4, 256)
+    x[0, 5], x[1, 7], x[2] = np.nan, np.inf, 0
+    y = np.asarray(tl.qmatmul(x, q, activations, "native"))
+    assert np.isnan(y[0]).all()
+    assert not np.isfinite(y[1]).any()
+    assert not y[2].any()
+    assert np.isfinite(y[3]).all()
+
+
+def test_one_call_serves_weights_of_mixed_formats():
+    weights = [random_weight(type, n, 256, n)[0] for type, n in [("Q4_K", 40), ("Q4_K", 9), ("Q6_K", 16)]]
+    x = normal(3, 256)
+    for y, q in zip(qmatmul_each(x, weights, "int8", "native"), weights, strict=True):
+        np.testing.assert_array_equal(y, tl.qmatmul(x, q, "int8", "native"))
+
+
+def test_calls_from_several_threads_do_not_mix():
+    q = random_weight("Q4_K", 512, 512)[0]
+    inputs = [normal(5, 512, seed=seed) for seed in range(8)]
+    expected = [np.asarray(tl.qmatmul(x, q, kernel="native")) for x in inputs]
+
+    def agrees(i):
+        return np.array_equal(tl.qmatmul(inputs[i % 8], q, kernel="native"), expected[i % 8])
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(agrees, range(400)))
+
+
+def test_the_library_checks_shapes_itself():
+    q = random_weight("Q4_K", 16, 256)[0]
+    assert native.available()
+    with pytest.raises(Exception, match="shapes or types do not fit"):
+        native.forward(normal(1, 512), [q.data], [q.spec], False)[0].block_until_ready()
+
+
+DIGEST = """
+import hashlib, jax, numpy as np
+from tests.quant.test_native import normal, products, random_weight
+q = random_weight("Q4_K", 700, 1024)[0]
+results = [jax.jit(products)(normal(m, 1024), normal(m, 700), q) for m in (1, 230)]
+print(hashlib.sha256(b"".join(np.asarray(y).tobytes() for y in jax.tree.leaves(results))).hexdigest())
+"""
+
+
+def run_python(*arguments, **settings):
+    done = subprocess.run(
+        [sys.executable, *arguments], env=os.environ | settings, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_results_do_not_depend_on_the_thread_count():
+    assert run_python("-c", DIGEST, TLJAX_THREADS="1") == run_python("-c", DIGEST, TLJAX_THREADS="5")
+
+
+@pytest.mark.parametrize("name", library.INSTRUCTION_SETS[:-1])
+def test_narrower_instruction_sets(name):
+    if name not in library.runnable_instruction_sets()[:-1]:
+        pytest.skip(f"{name} is this processor's default, or beyond it")
+    files = (__file__, __file__.replace("test_native", "test_native_attention"))
+    run_python(
+        "-m", "pytest", "-q", *files, "-k", "not instruction_sets and not thread_count", TLJAX_ISA=name
+    )

@@ -1,0 +1,218 @@
+// One decoder for each weight format. A decoder reads one block of kLanes weight rows, a row to a lane,
+// from the layout that layout.py describes.
+//
+// In a quantized block, value = d * scale(group) * (code - kOffset) + bias(group). `codes(j)` holds the
+// codes of values 4j to 4j + 3, and `scales(i)` the signed scales of groups 4i to 4i + 3, a byte each.
+#pragma once
+
+#include "matrix.h"
+#include "simd.h"
+
+namespace tljax {
+
+// Moves a field of `count` bits within every byte, and clears the rest.
+INLINE Words field(Words word, int from, int count, int to = 0) {
+  const uint32_t mask = (0x01010101u * ((1u << count) - 1)) << to;
+  return (from >= to ? word >> (from - to) : word << (to - from)) & mask;
+}
+
+template <int kValuesInBlock, int kBytesInBlock>
+struct Block {
+  static constexpr int kValues = kValuesInBlock, kBytes = kBytesInBlock, kGroup = 32, kOffset = 0;
+  static constexpr bool kFloat = false, kBiased = false, kSigned = false;
+
+  INLINE Block(const uint32_t* rows, int64_t index) {
+    if constexpr (kBytes % 4 == 0) {
+      body = rows + index * (kBytes / 4) * kTileRows;
+    } else {
+      const uint32_t* pair = rows + (index >> 1) * (kBytes / 2) * kTileRows;
+      body = pair + (1 + (index & 1) * (kBytes / 4)) * kTileRows;
+      lone_scale = load<Words>(pair) >> uint32_t(16 * (index & 1));
+    }
+  }
+  INLINE Words word(int i) const { return load<Words>(body + i * kTileRows); }
+  INLINE Floats d() const { return low_half(kBytes % 4 ? lone_scale : word(0)); }
+  // Runs of `run` words hold their low nibbles first, then their high ones.
+  INLINE Words nibbles(int first, int run, int j) const {
+    return field(word(first + j / (2 * run) * run + j % run), j / run % 2 * 4, 4);
+  }
+  INLINE Words crumbs(int first, int j, int to = 0) const {
+    return field(word(first + j / 32 * 8 + j % 8), j / 8 % 4 * 2, 2, to);
+  }
+
+  const uint32_t* body;
+  Words lone_scale{};
+};
+
+struct Q4_0 : Block<32, 18> {
+  using Block::Block;
+  static constexpr int kBits = 4, kOffset = 8;
+  INLINE Words codes(int j) const { return nibbles(0, 4, j); }
+};
+
+struct Q4_1 : Block<32, 20> {
+  using Block::Block;
+  static constexpr int kBits = 4;
+  static constexpr bool kBiased = true;
+  INLINE Words codes(int j) const { return nibbles(1, 4, j); }
+  INLINE Floats bias(int) const { return high_half(word(0)); }
+};
+
+struct Q5_0 : Block<32, 22> {
+  using Block::Block;
+  static constexpr int kBits = 5, kOffset = 16;
+  INLINE Words codes(int j) const { return nibbles(1, 4, j) | field(word(0), j, 1, 4); }
+};
+
+struct Q5_1 : Block<32, 24> {
+  using Block::Block;
+  static constexpr int kBits = 5;
+  static constexpr bool kBiased = true;
+  INLINE Words codes(int j) const { return nibbles(2, 4, j) | field(word(1), j, 1, 4); }
+  INLINE Floats bias(int) const { return high_half(word(0)); }
+};
+
+struct Q8_0 : Block<32, 34> {
+  using Block::Block;
+  static constexpr int kBits = 8;
+  static constexpr bool kSigned = true;
+  INLINE Words codes(int j) const { return word(j); }
+};
+
+struct Q2_K : Block<256, 84> {
+  using Block::Block;
+  static constexpr int kBits = 2, kGroup = 16;
+  static constexpr bool kBiased = true;
+  INLINE Floats d() const { return low_half(word(20)); }
+  INLINE Words codes(int j) const { return crumbs(4, j); }
+  INLINE Words scales(int i) const { return field(word(i), 0, 4); }
+  INLINE Floats bias(int g) const {
+    return -high_half(word(20)) * to_floats(unsigned_byte(field(word(g / 4), 4, 4), g % 4));
+  }
+};
+
+struct Q3_K : Block<256, 110> {
+  using Block::Block;
+  static constexpr int kBits = 3, kGroup = 16, kOffset = 4;
+  INLINE Words codes(int j) const { return crumbs(8, j) | field(word(j % 8), j / 8, 1, 2); }
+  INLINE Words scales(int i) const { return Words(Bytes(nibbles(24, 2, i) | field(word(26), 2 * i, 2, 4)) - 32); }
+};
+
+template <int kBytes>
+struct SixBitScales : Block<256, kBytes> {
+  using Block<256, kBytes>::Block;
+  static constexpr bool kBiased = true;
+  INLINE Words scales(int i) const { return six_bits(0, i); }
+  INLINE Floats bias(int g) const {
+    return -high_half(this->word(0)) * to_floats(unsigned_byte(six_bits(1, g / 4), g % 4));
+  }
+  INLINE Words six_bits(int mins, int i) const {
+    const Words first = this->word(1 + mins);
+    return i == 0 ? field(first, 0, 6) : field(this->word(3), 4 * mins, 4) | field(first, 6, 2, 4);
+  }
+};
+
+struct Q4_K : SixBitScales<144> {
+  using SixBitScales::SixBitScales;
+  static constexpr int kBits = 4;
+  INLINE Words codes(int j) const { return nibbles(4, 8, j); }
+};
+
+struct Q5_K : SixBitScales<176> {
+  using SixBitScales::SixBitScales;
+  static constexpr int kBits = 5;
+  INLINE Words codes(int j) const { return nibbles(12, 8, j) | field(word(4 + j % 8), j / 8, 1, 4); }
+};
+
+struct Q6_K : Block<256, 210> {
+  using Block::Block;
+  static constexpr int kBits = 6, kGroup = 16, kOffset = 32;
+  INLINE Words codes(int j) const { return nibbles(0, 16, j) | crumbs(32, j, 4); }
+  INLINE Words scales(int i) const { return word(48 + i); }
+};
+
+constexpr int8_t kIq4Levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+
+struct IQ4_NL : Block<32, 18> {
+  using Block::Block;
+  static constexpr int kBits = 8;
+  static constexpr bool kSigned = true;
+  INLINE Words codes(int j) const { return look_up(kIq4Levels, nibbles(0, 4, j)); }
+};
+
+struct IQ4_XS : Block<256, 136> {
+  using Block::Block;
+  static constexpr int kBits = 8;
+  static constexpr bool kSigned = true;
+  INLINE Words codes(int j) const { return look_up(kIq4Levels, nibbles(2, 4, j)); }
+  INLINE Words scales(int i) const {
+    Words packed{};
+    UNROLLED for (int b = 0; b < 4; ++b) {
+      const int g = 4 * i + b;
+      packed |= (((word(1) >> (4 * g)) & 15) | ((word(0) >> (16 + 2 * g)) & 3) << 4) << (8 * b);
+    }
+    return Words(Bytes(packed) - 32);
+  }
+};
+
+// A float format's block is one word, and `value(i)` its i-th value.
+template <int kValues>
+struct FloatBlock : Block<kValues, 4> {
+  using Block<kValues, 4>::Block;
+  static constexpr bool kFloat = true;
+};
+
+struct F32 : FloatBlock<1> {
+  using FloatBlock::FloatBlock;
+  INLINE Floats value(int) const { return Floats(word(0)); }
+};
+
+struct F16 : FloatBlock<2> {
+  using FloatBlock::FloatBlock;
+  INLINE Floats value(int i) const { return i ? high_half(word(0)) : low_half(word(0)); }
+};
+
+struct BF16 : FloatBlock<2> {
+  using FloatBlock::FloatBlock;
+  INLINE Floats value(int i) const { return Floats(i ? word(0) & 0xffff0000 : word(0) << 16); }
+};
+
+template <class F>
+constexpr int kGroups = F::kValues / F::kGroup;
+
+// What one step of a code is worth in group g.
+template <class F>
+INLINE Floats code_step(const F& block, int g) {
+  if constexpr (kGroups<F> == 1) return block.d();
+  else return block.d() * to_floats(signed_byte(block.scales(g / 4), g % 4));
+}
+
+template <class F>
+struct Tag {
+  using Format = F;
+};
+
+// Calls `visit` with the tag of ggml's type id. False if the id is unknown.
+template <class Visitor>
+bool with_format(int id, Visitor visit) {
+  switch (id) {
+    case 0: return visit(Tag<F32>{}), true;
+    case 1: return visit(Tag<F16>{}), true;
+    case 2: return visit(Tag<Q4_0>{}), true;
+    case 3: return visit(Tag<Q4_1>{}), true;
+    case 6: return visit(Tag<Q5_0>{}), true;
+    case 7: return visit(Tag<Q5_1>{}), true;
+    case 8: return visit(Tag<Q8_0>{}), true;
+    case 10: return visit(Tag<Q2_K>{}), true;
+    case 11: return visit(Tag<Q3_K>{}), true;
+    case 12: return visit(Tag<Q4_K>{}), true;
+    case 13: return visit(Tag<Q5_K>{}), true;
+    case 14: return visit(Tag<Q6_K>{}), true;
+    case 20: return visit(Tag<IQ4_NL>{}), true;
+    case 23: return visit(Tag<IQ4_XS>{}), true;
+    case 30: return visit(Tag<BF16>{}), true;
+    default: return false;
+  }
+}
+
+}  // namespace tljax

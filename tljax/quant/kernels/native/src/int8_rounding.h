@@ -1,0 +1,76 @@
+// Activations rounded to int8, one scale for each block of the weight's format.
+#pragma once
+
+#include "formats.h"
+#include "pool.h"
+#include "scratch.h"
+
+namespace tljax {
+
+// A group's products are summed in 16 bits, which holds them only if codes of five or six bits are centred
+// on zero. The sum starts at -centre * sum(x), and may wrap on the way to its true value.
+template <class F>
+constexpr int kCentre = F::kBits == 5 ? 16 : F::kOffset;
+
+template <class F>
+struct RoundedBlock {
+  int8_t values[F::kValues];
+  float scale;
+  float sums[F::kBiased ? kGroups<F> : 1];
+  int16_t centring[kCentre<F> ? kGroups<F> : 1][2];
+
+  INLINE Words four_values(int j) const { return splat(load<uint32_t>(values + 4 * j)); }
+  INLINE UShorts starting_pairs(int g) const { return UShorts(splat(kCentre<F> ? load<uint32_t>(centring[g]) : 0u)); }
+
+  void round(const float* __restrict x) {
+    // Compared as integers, a NaN is the largest magnitude, so it reaches the result through the scale.
+    int32_t largest_bits = 0;
+    for (int i = 0; i < F::kValues; ++i) largest_bits = std::max(largest_bits, load<int32_t>(x + i) & 0x7fffffff);
+    const float largest = load<float>(&largest_bits), inverse = 127 / std::max(largest, 1e-35f);
+    scale = largest / 127;
+    for (int i = 0; i < F::kValues; ++i) {
+      const float shifted = x[i] * inverse + 0x1.8p23f;  // Leaves the nearest integer in the low bits.
+      values[i] = int8_t(load<uint32_t>(&shifted));
+    }
+    if constexpr (F::kBiased || kCentre<F>) {
+      for (int g = 0; g < kGroups<F>; ++g) sum_group(g);
+    }
+  }
+
+ private:
+  INLINE void sum_group(int g) {
+    typedef int16_t Eight __attribute__((vector_size(16)));
+    typedef uint16_t UEight __attribute__((vector_size(16)));
+    Eight pairs{};
+    for (int i = 0; i < F::kGroup; i += 16) {
+      const Eight bytes = load<Eight>(values + g * F::kGroup + i);
+      pairs += (Eight(UEight(bytes) << 8) >> 8) + (bytes >> 8);
+    }
+    const int first = pairs[0] + pairs[2] + pairs[4] + pairs[6], second = pairs[1] + pairs[3] + pairs[5] + pairs[7];
+    if constexpr (F::kBiased) sums[g] = scale * (first + second);
+    if constexpr (kCentre<F> != 0) centring[g][0] = -kCentre<F> * first, centring[g][1] = -kCentre<F> * second;
+  }
+};
+
+// Stored span by span and then row by row, in the order that the product reads.
+template <class F>
+struct RoundedRows {
+  static constexpr int kBlocksInSpan = kSpan / F::kValues;
+
+  explicit RoundedRows(const Input& x) : count(x.count) {
+    blocks = shared_scratch().get<RoundedBlock<F>>(ceil_div(x.width, kSpan) * count * kBlocksInSpan);
+    parallel_for(count, 16 * count * x.width, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        for (int64_t i = 0; i < x.width; i += F::kValues) {
+          at(i / kSpan, row)[i % kSpan / F::kValues].round(x[row] + i);
+        }
+      }
+    });
+  }
+  RoundedBlock<F>* at(int64_t span, int64_t row) const { return blocks + (span * count + row) * kBlocksInSpan; }
+
+  RoundedBlock<F>* blocks;
+  int64_t count;
+};
+
+}  // namespace tljax
