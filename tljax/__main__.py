@@ -1,0 +1,5 @@
+import sys
+
+from tljax.cli import main
+
+sys.exit(main())

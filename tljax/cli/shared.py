@@ -1,0 +1,47 @@
+"""What the commands that run a model have in common."""
+
+import argparse
+import sys
+from collections.abc import Callable
+
+import jax
+
+import tljax
+from tljax.llm import Config, Model, Tokenizer
+from tljax.llm.files import open_model
+from tljax.llm.loading import read_model
+from tljax.llm.low_rank import Adapter
+from tljax.quant.matmul import ACTIVATIONS
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}, got {text}")
+        return int(text)
+
+    return integer
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--lora", metavar="FILE", help="a GGUF adapter to apply")
+    parser.add_argument("--activations", choices=ACTIVATIONS, help="default: int8 on a CPU, f32 elsewhere")
+
+
+class OpenedModel:
+    """A model whose weights are not read yet, so that a mistake in the other arguments shows at once."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._args, self._file = args, open_model(args.model)
+        self.config, self.tokenizer = Config.from_file(self._file), Tokenizer.from_file(self._file)
+
+    def load(self) -> tuple[Model, Adapter | None]:
+        activations = self._args.activations or ("int8" if jax.default_backend() == "cpu" else "f32")
+        model = read_model(self._file, self.config, activations)
+        adapter = None
+        say(f"kernel: {tljax.kernel_name()}, {activations} activations")
+        return model, adapter

@@ -1,0 +1,23 @@
+"""Language models from GGUF files and checkpoints, with their weights still packed."""
+
+from tljax.llm.config import Config
+from tljax.llm.convert import quantize_file
+from tljax.llm.evaluation import perplexity
+from tljax.llm.generation import Chat, generate, stream
+from tljax.llm.loading import load
+from tljax.llm.low_rank import LowRank
+from tljax.llm.model import Model
+from tljax.llm.text import Tokenizer
+
+__all__ = [
+    "Chat",
+    "Config",
+    "LowRank",
+    "Model",
+    "Tokenizer",
+    "generate",
+    "load",
+    "perplexity",
+    "quantize_file",
+    "stream",
+]

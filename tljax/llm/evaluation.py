@@ -1,0 +1,74 @@
+"""Perplexity, by llama-perplexity's method and through the code that generates."""
+
+import functools
+import math
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+from jax import Array
+
+from tljax import ops
+from tljax.llm.config import Config
+from tljax.llm.decoding import CHUNK, Decoder
+from tljax.llm.layer import Settings
+from tljax.llm.low_rank import Adapter
+from tljax.llm.model import Model, settings_of
+from tljax.llm.text import Tokenizer
+
+
+def perplexity(
+    model: Model,
+    tokenizer: Tokenizer,
+    text: str,
+    context: int = 512,
+    *,
+    adapter: Adapter | None = None,
+    chunks: int | None = None,
+) -> float:
+    """Cut `text` into windows of `context` tokens, at most `chunks` of them, and score each one's second half."""
+    *_, last = running_perplexity(model, cut_windows(model.config, tokenizer, text, context, chunks), adapter)
+    return last
+
+
+def cut_windows(
+    config: Config, tokenizer: Tokenizer, text: str, context: int, most: int | None
+) -> np.ndarray:
+    """Token ids [windows, context]. Each window starts with BOS where the model uses one."""
+    if not 4 <= context <= config.context_length:
+        raise ValueError(
+            f"the context must be from 4 to the model's {config.context_length:,}, got {context:,}"
+        )
+    if most is not None and most < 1:
+        raise ValueError(f"chunks must be at least 1, got {most}")
+    ids = tokenizer.encode(text.removesuffix("\n"))
+    if len(ids) < context:
+        raise ValueError(
+            f"the text is {len(ids):,} tokens long, less than one context of {context:,}: "
+            "give a longer text or a smaller context"
+        )
+    windows = np.int32(ids[: len(ids) - len(ids) % context]).reshape(-1, context)[:most]
+    if tokenizer.adds_bos:
+        windows[:, 0] = tokenizer.bos_id
+    return windows
+
+
+def running_perplexity(model: Model, windows: np.ndarray, adapter: Adapter | None) -> Iterator[float]:
+    """The perplexity so far, after each window."""
+    decoder, context = Decoder(model, adapter=adapter), windows.shape[1]
+    total, count = 0.0, 0
+    for window in windows:
+        labels = np.full(context + CHUNK, -1, np.int32)
+        labels[context // 2 : context - 1] = window[context // 2 + 1 :]
+        decoder.rewind(0, 0)
+        for index, hidden in enumerate(decoder.read(0, window[:-1].tolist())):
+            wanted = labels[index * CHUNK : (index + 1) * CHUNK]
+            if scored := int((wanted >= 0).sum()):
+                total += scored * float(_mean_loss(settings_of(model), model, adapter, hidden, wanted))
+                count += scored
+        yield math.exp(total / count)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _mean_loss(_: Settings, model: Model, adapter: Adapter | None, hidden: Array, labels: Array) -> Array:
+    return ops.cross_entropy(model.logits(hidden[0], adapter), labels)

@@ -1,0 +1,128 @@
+"""The language model: a pytree of packed weights that is also a function from tokens to logits."""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from tljax import ops
+from tljax.llm.config import Config
+from tljax.llm.layer import Rotation, Settings, Weights, layer
+from tljax.llm.low_rank import Adapter, LowRank
+from tljax.quant import QTensor, kernels, qmatmul
+from tljax.quant.dense import take_rows
+from tljax.quant.matmul import check_activations
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """A llama, qwen2 or qwen3 model, as `load` gives it. Pass it to jitted functions as an argument.
+
+    `model(tokens)` is `model.logits(model.hidden_states(model.embed(tokens))[-1])`. Each of these takes an
+    optional LoRA adapter.
+    """
+
+    embedding: QTensor
+    layers: tuple[Weights, ...]
+    norm: Array
+    head: QTensor | None  # None where the embedding serves as the head
+    rope_factors: Array | None
+    config: Config = field(metadata={"static": True})
+    activations: str = field(default="f32", metadata={"static": True})
+
+    def __call__(self, tokens: ArrayLike, adapter: Adapter | None = None) -> Array:
+        """The logits [..., seq, vocab] of the token that follows each of `tokens` [..., seq]."""
+        return self.logits(self.hidden_states(self.embed(tokens, adapter), adapter)[-1], adapter)
+
+    def embed(self, tokens: ArrayLike, adapter: Adapter | None = None) -> Array:
+        """The embeddings [..., seq, width]. An id outside the vocabulary gives zeros."""
+        tokens = jnp.asarray(tokens)
+        if tokens.ndim == 0 or (tokens.size and not jnp.issubdtype(tokens.dtype, jnp.integer)):
+            raise TypeError(f"tokens must be integer ids [..., seq], got {tokens.dtype}{list(tokens.shape)}")
+        x = take_rows(self.embedding, tokens)
+        if update := (adapter or {}).get("token_embd"):
+            x += ops.matmul(ops.embedding(update.a.T, tokens) * update.scale, update.b.T)
+        return x
+
+    def hidden_states(
+        self, embeddings: ArrayLike, adapter: Adapter | None = None, *, remat: bool = False
+    ) -> list[Array]:
+        """The residual stream [..., seq, width] before the first layer and after each one.
+
+        With `remat`, a gradient keeps only these arrays and computes each layer again.
+        """
+        config, states = self.config, [jnp.asarray(embeddings)]
+        if states[0].ndim < 2 or states[0].shape[-1] != config.width:
+            raise ValueError(f"embeddings must be [..., seq, {config.width}], got shape {states[0].shape}")
+        if (seq := states[0].shape[-2]) > config.context_length:
+            raise ValueError(f"{seq:,} tokens do not fit the model's context of {config.context_length:,}")
+        apply = jax.checkpoint(layer, static_argnums=(0,)) if remat else layer
+        rotation = rotation_at(self, jnp.arange(seq))
+        for weights, updates in zip(self.layers, updates_by_layer(self, adapter), strict=True):
+            states.append(apply(settings_of(self), weights, updates, states[-1], rotation))
+        return states
+
+    def logits(self, hidden: ArrayLike, adapter: Adapter | None = None) -> Array:
+        """A hidden state [..., width] of any layer, through the final norm and the head."""
+        x = ops.rms_norm(hidden, self.norm, self.config.norm_eps)
+        logits = qmatmul(x, self.embedding if self.head is None else self.head, self.activations)
+        update = (adapter or {}).get("output")
+        return logits + update(x) if update else logits
+
+    def with_activations(self, activations: str) -> "Model":
+        """The same weights, multiplied by "f32" or "int8" activations."""
+        check_activations(activations)
+        return replace(self, activations=activations)
+
+    def __repr__(self) -> str:
+        parts = jax.tree.leaves(self, is_leaf=lambda node: isinstance(node, QTensor))
+        sizes: Counter[str] = Counter()
+        for q in parts:
+            if isinstance(q, QTensor):
+                sizes[q.type] += getattr(q.data, "nbytes", 0)
+        mix = ", ".join(f"{name} {size / 1e6:,.1f} MB" for name, size in sizes.most_common())
+        config = self.config
+        shape = f"{config.layers} layers of width {config.width}, {config.vocab_size:,} tokens"
+        return f"Model({config.architecture}, {shape}; {mix}; {self.activations} activations)"
+
+
+def settings_of(model: Model) -> Settings:
+    return Settings(model.config, model.activations, kernels.resolve(None))
+
+
+def rotation_at(model: Model, positions: Array) -> Rotation:
+    config = model.config
+    scaled = positions.astype(jnp.float32) * config.rope_scale
+    return ops.rope_tables(scaled, config.head_dim, config.rope_base, model.rope_factors)
+
+
+def matrices(model: Model) -> dict[str, QTensor]:
+    """The weights that an adapter may update, by name. A tied embedding is not among them."""
+    found = {} if model.head is None else {"token_embd": model.embedding, "output": model.head}
+    for index, weights in enumerate(model.layers):
+        packed = {name: q for name, q in weights.items() if isinstance(q, QTensor)}
+        found |= {f"blk.{index}.{name.removesuffix('.weight')}": q for name, q in packed.items()}
+    return found
+
+
+def updates_by_layer(model: Model, adapter: Adapter | None) -> list[dict[str, LowRank]]:
+    """Each layer's updates by their stems, after checking the whole adapter against the model."""
+    layers: list[dict[str, LowRank]] = [{} for _ in model.layers]
+    targets = matrices(model) if adapter else {}
+    for name, update in (adapter or {}).items():
+        if name not in targets:
+            raise ValueError(f"the adapter updates {name!r}, which is no matrix of this model")
+        n, k = targets[name].shape
+        if update.a.shape[1:] != (k,) or update.b.shape != (n, len(update.a)):
+            raise ValueError(
+                f"the adapter's {name} has a {update.a.shape} and b {update.b.shape}, "
+                f"but this model needs (rank, {k}) and ({n}, rank)"
+            )
+        if name.startswith("blk."):
+            _, index, stem = name.split(".")
+            layers[int(index)][stem] = update
+    return layers
