@@ -44,6 +44,13 @@ def as_indices(x: Any, name: str) -> Array:
     return x.astype(jnp.int32)
 
 
+def as_scalar(x: Any, name: str) -> Array:
+    x = as_array(x)
+    if x.ndim:
+        raise ValueError(f"{name} must be a scalar, got shape {x.shape}")
+    return x
+
+
 def widen(x: Array) -> Array:
     """In at least float32, for computing."""
     return x if is_float(x) and x.dtype.itemsize >= 4 else x.astype(jnp.float32)

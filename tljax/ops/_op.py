@@ -3,37 +3,47 @@
 import functools
 import inspect
 from collections.abc import Callable
+from numbers import Real
 from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
 
+from tljax.ops._arrays import check_number
 from tljax.ops._sharding import explicit_mesh, replicate
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+# Takes an argument's value and its name as errors should give it, and returns the value to use.
+Converter = Callable[[Any, str], Any]
 
 
-def op(*static: str, indices: str | None = None) -> Callable[[Function], Function]:
+def op(*static: str, **converters: Converter) -> Callable[[Function], Function]:
     """Compile a function with `jax.jit`, and put its name on the errors that tracing it raises.
 
-    `static` names the arguments that are fixed at compile time, and `indices` one that holds indices.
+    `static` names the arguments that are fixed at compile time. `converters` see the arguments of their
+    names first, while Python numbers and NumPy arrays still have their values.
     """
+    converters |= dict.fromkeys(static, _hashable)
 
     def decorate(function: Function) -> Function:
-        compiled = jax.jit(_traced(function), static_argnames=static)
-        converters = dict.fromkeys(static, _hashable) | ({indices: _saturated} if indices else {})
+        name = function.__name__.lstrip("_")
+        compiled = jax.jit(_traced(function, name), static_argnames=static)
         if not converters:
             return cast(Function, compiled)
-        by_position = [converters.get(name) for name in inspect.signature(function).parameters]
+        conversions = [
+            (position, parameter, converters[parameter], f"{name}: {parameter}")
+            for position, parameter in enumerate(inspect.signature(function).parameters)
+            if parameter in converters
+        ]
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
             values = list(args)
-            for position, (value, convert) in enumerate(zip(args, by_position, strict=False)):
-                if convert:
-                    values[position] = convert(value)
-            for name in kwargs.keys() & converters.keys():
-                kwargs[name] = converters[name](kwargs[name])
+            for position, parameter, convert, label in conversions:
+                if position < len(values):
+                    values[position] = convert(values[position], label)
+                elif parameter in kwargs:
+                    kwargs[parameter] = convert(kwargs[parameter], label)
             return compiled(*values, **kwargs)
 
         return cast(Function, call)
@@ -41,14 +51,39 @@ def op(*static: str, indices: str | None = None) -> Callable[[Function], Functio
     return decorate
 
 
-def _traced(function: Callable[..., Any]) -> Callable[..., Any]:
+def within(least: float, most: float = np.inf) -> Converter:
+    """For a number that may be traced: checks its range when it is not."""
+    return lambda value, label: check_number(value, label, least, most) if isinstance(value, Real) else value
+
+
+def saturated(indices: Any, _label: str) -> Any:
+    """Keep 64-bit NumPy indices from wrapping into range when JAX narrows them to 32 bits."""
+    if isinstance(indices, np.ndarray | np.integer) and indices.dtype in (np.int64, np.uint64):
+        limits = np.iinfo(np.int32)
+        return np.clip(indices, limits.min if indices.dtype == np.int64 else 0, limits.max)
+    return indices
+
+
+def _hashable(value: Any, label: str) -> Any:
+    if value is None or type(value) in (int, bool, float, tuple):
+        return value
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"{label} must be known when compiling, got a traced value; make it static in jax.jit"
+        )
+    if isinstance(value, np.ndarray | jax.Array):
+        value = value.tolist()
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _traced(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     @functools.wraps(function)
     def trace(*args: Any, **kwargs: Any) -> Any:
         try:
             return _call_on_any_mesh(function, args, kwargs)
         except (TypeError, ValueError) as error:
             if type(error) in (TypeError, ValueError):
-                error.args = (f"{function.__name__.lstrip('_')}: {error}",)
+                error.args = (f"{name}: {error}",)
             raise
 
     return trace
@@ -64,17 +99,3 @@ def _call_on_any_mesh(function: Callable[..., Any], args: Any, kwargs: Any) -> A
         if mesh is None:
             raise
     return function(*replicate(args, mesh), **replicate(kwargs, mesh))
-
-
-def _hashable(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        value = value.tolist()
-    return tuple(value) if isinstance(value, list) else value
-
-
-def _saturated(indices: Any) -> Any:
-    """Keep 64-bit NumPy indices from wrapping into range when JAX narrows them to 32 bits."""
-    if isinstance(indices, np.ndarray | np.integer) and indices.dtype in (np.int64, np.uint64):
-        limits = np.iinfo(np.int32)
-        return np.clip(indices, limits.min if indices.dtype == np.int64 else 0, limits.max)
-    return indices

@@ -99,7 +99,7 @@ def rem(a: ArrayLike, b: ArrayLike) -> Array:
 
 @op()
 def where(condition: ArrayLike, a: ArrayLike, b: ArrayLike) -> Array:
-    """`a` where the condition is nonzero and `b` elsewhere. The one chosen gets `g`, the other 0.
+    """`a` where the condition is nonzero and `b` elsewhere. The gradient goes to the one chosen.
 
     An inf or NaN in the operand that is not chosen does not reach the result.
     """
@@ -115,7 +115,7 @@ def where(condition: ArrayLike, a: ArrayLike, b: ArrayLike) -> Array:
 def clamp(x: ArrayLike, min: ArrayLike | None = None, max: ArrayLike | None = None) -> Array:
     """`x` held within `[min, max]`. Either bound may be absent or an array.
 
-    `g` goes to whichever of the three is the result, and to `x` when it lies on a bound. If `min`
+    The gradient goes to whichever of the three is the result, and to `x` on a bound. If `min`
     exceeds `max` the result is `max`. NaN in any of the three gives NaN.
     """
     x = _operands(x, *(bound for bound in (min, max) if bound is not None))[0]

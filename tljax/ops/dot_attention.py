@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from tljax.ops._arrays import as_array, as_float, broadcasts_to, check_number, is_float, widen, with_rank
+from tljax.ops._arrays import as_array, as_float, as_scalar, broadcasts_to, is_float, widen, with_rank
 from tljax.ops._op import op
 from tljax.ops._rule import Gradients, apply_rule
 from tljax.ops.probabilities import softmax_gradient, softmax_value
@@ -15,8 +15,8 @@ from tljax.ops.probabilities import softmax_gradient, softmax_value
 def _check_shapes(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) -> None:
     if min(len(q), len(k)) < 3 or q[:-3] != k[:-3] or q[-1] != k[-1] or k[:-1] != v[:-1]:
         raise ValueError(
-            "expected q [..., queries, heads, dim], k [..., keys, groups, dim] and v [..., keys, groups, any], "
-            f"got {q}, {k} and {v}"
+            "expected q [..., queries, heads, dim], k [..., keys, groups, dim] and "
+            f"v [..., keys, groups, any], got {q}, {k} and {v}"
         )
     if k[-2] == 0 or q[-2] % k[-2]:
         raise ValueError(f"the heads of q {q} must be a multiple of those of k {k}")
@@ -43,14 +43,14 @@ def _ungrouped(x: Array, seq: int, heads: int) -> Array:
     return x.reshape(*x.shape[:-3], heads, seq, x.shape[-1]).swapaxes(-2, -3)
 
 
-@op("causal", "scale")
+@op("causal")
 def attention(
     q: ArrayLike,
     k: ArrayLike,
     v: ArrayLike,
     mask: ArrayLike | None = None,
     causal: bool = False,
-    scale: float | None = None,
+    scale: ArrayLike | None = None,
 ) -> Array:
     """`p @ v` for `p = softmax(scale · q @ kᵀ + mask)`, in each head of `[..., seq, heads, dim]` operands.
 
@@ -67,29 +67,32 @@ def attention(
     *batch, queries, heads, dim = q.shape
     keys, groups = k.shape[-3:-1]
     per_head = (*batch, heads, queries, keys)
-    factor = max(dim, 1) ** -0.5 if scale is None else check_number(scale, "scale")
+    scale = as_scalar(max(dim, 1) ** -0.5 if scale is None else scale, "scale")
     dtype = jnp.result_type(q, k, v)
 
-    def forward(q: Array, k: Array, v: Array, mask: Array | None) -> tuple[Array, Any]:
-        q, k, v = _grouped(q, groups) * factor, _grouped(k, groups), _grouped(v, groups)
+    def forward(q: Array, k: Array, v: Array, mask: Array | None, scale: Array) -> tuple[Array, Any]:
+        q, k, v = _grouped(q, groups), _grouped(k, groups), _grouped(v, groups)
         products = jnp.einsum("...qd,...kd->...qk", q, k)
-        scores = products.reshape(per_head)
+        scores = products.reshape(per_head) * scale
         if mask is not None:
             scores = scores + mask if is_float(mask) else jnp.where(mask, scores, -jnp.inf)
         if causal:
             scores = jnp.where(with_rank(jnp.tri(queries, keys, dtype=bool), scores.ndim), scores, -jnp.inf)
         weights = softmax_value(scores, -1).reshape(products.shape)
-        return _ungrouped(weights @ v, queries, heads).astype(dtype), (q, k, v, weights)
+        return _ungrouped(weights @ v, queries, heads).astype(dtype), (q, k, v, weights, scale)
 
     def backward(saved: Any, g: Array) -> Gradients:
-        q, k, v, weights = saved
+        q, k, v, weights, scale = saved
         g = _grouped(g, groups)
         d = softmax_gradient(weights, jnp.einsum("...qd,...kd->...qk", g, v), -1)
+        towards_keys = d @ k
         return (
-            _ungrouped(d @ k, queries, heads) * factor,
-            jnp.einsum("...qk,...qd->...kd", d, q).swapaxes(-2, -3),
+            _ungrouped(towards_keys, queries, heads) * scale,
+            jnp.einsum("...qk,...qd->...kd", d, q).swapaxes(-2, -3) * scale,
             jnp.einsum("...qk,...qd->...kd", weights, g).swapaxes(-2, -3),
             d.reshape(per_head),
+            towards_keys * q,
         )
 
-    return apply_rule(forward, backward, q, k, v, None if mask is None else _checked_mask(mask, per_head))
+    mask = None if mask is None else _checked_mask(mask, per_head)
+    return apply_rule(forward, backward, q, k, v, mask, scale)

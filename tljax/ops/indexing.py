@@ -9,8 +9,8 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from tljax.ops._arrays import as_array, as_indices, check_int, widen
-from tljax.ops._op import op
+from tljax.ops._arrays import as_array, as_indices, as_scalar, check_int, widen
+from tljax.ops._op import op, saturated
 from tljax.ops._rule import Gradients, apply_rule
 from tljax.ops._sharding import explicit_mesh, partitioned, spec_of
 
@@ -35,9 +35,7 @@ def _flat_position(x: Array, coordinates: list[Any]) -> Array:
     """Where the element lies in row-major order, or `x.size` if it lies outside."""
     position, inside = jnp.int32(0), jnp.bool(True)
     for coordinate, size in zip(coordinates, x.shape if len(coordinates) != 1 else [x.size], strict=True):
-        i = as_indices(coordinate, "indices")
-        if i.ndim:
-            raise ValueError(f"an index must be a scalar, got shape {i.shape}; use jax.vmap for several")
+        i = as_indices(as_scalar(coordinate, "an index"), "indices")
         inside &= (-size <= i) & (i < size)
         position = position * size + i % size
     return jnp.where(inside, position, x.size)
@@ -86,9 +84,7 @@ def set(x: ArrayLike, index: Index, value: ArrayLike) -> Array:
 
 @op()
 def _set(x: ArrayLike, coordinates: list[Any], value: ArrayLike) -> Array:
-    x, value = as_array(x), as_array(value)
-    if value.ndim:
-        raise ValueError(f"the value must be a scalar, got shape {value.shape}")
+    x, value = as_array(x), as_scalar(value, "the value")
     return apply_rule(
         lambda x, position, value: (_write(x, position, value), position),
         lambda position, g: (_write(g, position, 0), None, _read(g, position)),
@@ -98,11 +94,11 @@ def _set(x: ArrayLike, coordinates: list[Any], value: ArrayLike) -> Array:
     )
 
 
-@op("padding_idx", "scale_grad_by_freq", indices="indices")
+@op("padding_idx", "scale_grad_by_freq", indices=saturated)
 def embedding(
     weight: ArrayLike, indices: ArrayLike, padding_idx: int | None = None, scale_grad_by_freq: bool = False
 ) -> Array:
-    """The rows `weight[indices]` of a `[rows, width]` table. A row's gradient is the sum of `g` over its uses.
+    """`weight[indices]` for a `[rows, width]` table. A row's gradient is the sum of `g` over its uses.
 
     A negative or too large index gives a row of zeros and no gradient: it never wraps. The row
     `padding_idx` (None or negative for none) is read as usual and gets no gradient.

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from tljax.ops._arrays import along, as_float, cast_like, check_number, check_vector, widen
-from tljax.ops._op import op
+from tljax.ops._arrays import along, as_float, as_scalar, cast_like, check_vector, widen
+from tljax.ops._op import op, within
 from tljax.ops._rule import Gradients, apply_rule
 
 
@@ -24,9 +24,9 @@ def _affine(x: Array, weight: Array | None, bias: Array | None = None) -> Array:
 
 
 def _normalize(
-    x: Array, weight: Array | None, bias: Array | None, axes: tuple[int, ...], eps: float, center: bool
+    x: Array, weight: Array | None, bias: Array | None, axes: tuple[int, ...], eps: Array, center: bool
 ) -> tuple[Array, Array | None, Array]:
-    """The result, and the mean and variance over `axes`, which carry no gradient."""
+    """The result, and the mean and variance over `axes`, whose cotangents are ignored."""
     count = max(math.prod(x.shape[axis] for axis in axes), 1)
 
     def average(x: Array) -> Array:
@@ -35,7 +35,7 @@ def _normalize(
     def centered(x: Array, mean: Array | None) -> Array:
         return widen(x) if mean is None else x - mean
 
-    def forward(x: Array, weight: Array | None, bias: Array | None) -> tuple[Any, Any]:
+    def forward(x: Array, weight: Array | None, bias: Array | None, eps: Array) -> tuple[Any, Any]:
         mean = average(widen(x)) if center else None
         variance = average(jnp.square(centered(x, mean)))
         scale = lax.rsqrt(variance + eps)
@@ -46,24 +46,25 @@ def _normalize(
         x, mean, scale, weight = saved
         g, unit = widen(cotangents[0]), centered(x, mean) * scale
         weighted = _affine(g, weight)
-        change = weighted - unit * average(weighted * unit)
-        return scale * (change - average(weighted) if center else change), g * unit, g
+        overlap = average(weighted * unit)
+        change = weighted - unit * overlap
+        x_gradient = scale * (change - average(weighted) if center else change)
+        return x_gradient, g * unit, g, -0.5 * count * overlap * scale * scale
 
-    out, *statistics = apply_rule(forward, backward, x, weight, bias)
-    return out, *lax.stop_gradient(statistics)
+    return apply_rule(forward, backward, x, weight, bias, eps)
 
 
-def _over_last_axis(x: Any, weight: Any, bias: Any, eps: float, center: bool) -> Array:
+def _over_last_axis(x: Any, weight: Any, bias: Any, eps: ArrayLike, center: bool) -> Array:
     x = as_float(x)
     if x.ndim == 0:
         raise ValueError("expected at least one axis, got shape ()")
     weight, bias = _parameters(x, -1, weight=weight, bias=bias)
-    return _normalize(x, weight, bias, (x.ndim - 1,), check_number(eps, "eps", least=0), center)[0]
+    return _normalize(x, weight, bias, (x.ndim - 1,), as_scalar(eps, "eps"), center)[0]
 
 
-@op("eps")
+@op(eps=within(0))
 def layer_norm(
-    x: ArrayLike, weight: ArrayLike | None = None, bias: ArrayLike | None = None, eps: float = 1e-5
+    x: ArrayLike, weight: ArrayLike | None = None, bias: ArrayLike | None = None, eps: ArrayLike = 1e-5
 ) -> Array:
     """`u · weight + bias` for `u = (x - mean) / s` and `s = √(variance + eps)`, over the last axis.
 
@@ -73,8 +74,8 @@ def layer_norm(
     return _over_last_axis(x, weight, bias, eps, center=True)
 
 
-@op("eps")
-def rms_norm(x: ArrayLike, weight: ArrayLike | None = None, eps: float = 1e-5) -> Array:
+@op(eps=within(0))
+def rms_norm(x: ArrayLike, weight: ArrayLike | None = None, eps: ArrayLike = 1e-5) -> Array:
     """`u · weight` for `u = x / s` and `s = √(mean(x²) + eps)`, over the last axis.
 
     With `h = g · weight`, the gradients are `(h - u · mean(h · u)) / s` and `Σ g · u`. A row of zeros
@@ -83,20 +84,23 @@ def rms_norm(x: ArrayLike, weight: ArrayLike | None = None, eps: float = 1e-5) -
     return _over_last_axis(x, weight, None, eps, center=False)
 
 
-def _normalize_with(x: Array, mean: Array, variance: Array, weight: Any, bias: Any, eps: float) -> Array:
-    def forward(x: Array, mean: Array, variance: Array, weight: Any, bias: Any) -> tuple[Array, Any]:
+def _normalize_with(x: Array, mean: Array, variance: Array, weight: Any, bias: Any, eps: Array) -> Array:
+    def forward(
+        x: Array, mean: Array, variance: Array, weight: Any, bias: Any, eps: Array
+    ) -> tuple[Array, Any]:
         scale = lax.rsqrt(widen(variance) + eps)
         return cast_like(_affine((widen(x) - mean) * scale, weight, bias), x), (x, mean, scale, weight)
 
     def backward(saved: Any, g: Array) -> Gradients:
         x, mean, scale, weight = saved
         unit, x_gradient = (widen(x) - mean) * scale, _affine(widen(g), weight) * scale
-        return x_gradient, -x_gradient, -0.5 * x_gradient * unit * scale, g * unit, widen(g)
+        variance_gradient = -0.5 * x_gradient * unit * scale
+        return x_gradient, -x_gradient, variance_gradient, g * unit, widen(g), variance_gradient
 
-    return apply_rule(forward, backward, x, mean, variance, weight, bias)
+    return apply_rule(forward, backward, x, mean, variance, weight, bias, eps)
 
 
-@op("training", "momentum", "eps")
+@op("training", momentum=within(0, 1), eps=within(0))
 def batch_norm(
     x: ArrayLike,
     running_mean: ArrayLike,
@@ -104,8 +108,8 @@ def batch_norm(
     weight: ArrayLike | None = None,
     bias: ArrayLike | None = None,
     training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
+    momentum: ArrayLike = 0.1,
+    eps: ArrayLike = 1e-5,
 ) -> Any:
     """`(x - mean) / √(variance + eps) · weight + bias` for each channel of `[batch, channels, ...]`.
 
@@ -120,7 +124,7 @@ def batch_norm(
     x = as_float(x)
     if x.ndim < 2:
         raise ValueError(f"expected [batch, channels, ...], got shape {x.shape}")
-    eps, momentum = check_number(eps, "eps", least=0), check_number(momentum, "momentum", 0, 1)
+    eps, momentum = as_scalar(eps, "eps"), as_scalar(momentum, "momentum")
     if running_mean is None or running_var is None:
         raise TypeError("running_mean and running_var are required, got None; start with zeros and ones")
     old_mean, old_variance, weight, bias = _parameters(
@@ -136,6 +140,6 @@ def batch_norm(
     out, mean, variance = _normalize(x, weight, bias, axes, eps, center=True)
 
     def moved(old: Array, new: Any) -> Array:
-        return cast_like((1 - momentum) * widen(lax.stop_gradient(old)) + momentum * new, old).squeeze(axes)
+        return lax.stop_gradient(cast_like((1 - momentum) * widen(old) + momentum * new, old).squeeze(axes))
 
     return out, moved(old_mean, mean), moved(old_variance, variance * (count / (count - 1)))

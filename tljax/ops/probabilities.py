@@ -5,7 +5,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from tljax.ops._arrays import along, as_float, as_indices, cast_like, check_axis, widen
-from tljax.ops._op import op
+from tljax.ops._op import op, saturated
 from tljax.ops._rule import Gradients, apply_rule
 
 
@@ -66,7 +66,7 @@ def log_softmax(x: ArrayLike, axis: int = -1) -> Array:
     return apply_rule(forward, backward, x)
 
 
-@op(indices="labels")
+@op(labels=saturated)
 def cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
     """The mean of `-log_softmax(logits)[label]`, for logits `[..., classes]` and integer labels `[...]`.
 

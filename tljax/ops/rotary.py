@@ -13,6 +13,7 @@ from tljax.ops._arrays import (
     as_array,
     as_float,
     as_indices,
+    as_scalar,
     broadcasts_to,
     cast_like,
     check_int,
@@ -27,7 +28,7 @@ from tljax.ops._rule import Gradients, apply_rule
 def rope_tables(
     positions: ArrayLike, dim: int, base: float = 10000.0, factors: ArrayLike | None = None
 ) -> tuple[Array, Array]:
-    """The float32 tables `(cos, sin)`, each `[..., dim / 2]`, of the angles `p · base^(-2i/dim) / factors[i]`.
+    """Float32 tables `(cos, sin)`, each `[..., dim / 2]`, of the angles `p · base^(-2i/dim) / factors[i]`.
 
     `positions` is an array of any shape, or a Python integer n for 0 to n - 1. At position 0 cos is 1
     and sin is 0. Float positions and factors get their gradients from `cos`, `sin`, `mul` and `div`.
@@ -86,10 +87,8 @@ def _check_shapes(x: tuple[int, ...], cos: tuple[int, ...], sin: tuple[int, ...]
 
 @op("interleaved")
 def _rope(x: ArrayLike, cos: ArrayLike, sin: ArrayLike, pos: ArrayLike, interleaved: bool) -> Array:
-    x, cos, sin, pos = as_float(x), as_float(cos), as_float(sin), as_indices(pos, "pos")
+    x, cos, sin, pos = as_float(x), as_float(cos), as_float(sin), as_indices(as_scalar(pos, "pos"), "pos")
     _check_shapes(x.shape, cos.shape, sin.shape)
-    if pos.ndim:
-        raise ValueError(f"pos must be a scalar, got shape {pos.shape}; give each sequence its own tables")
     seq, half, rank = x.shape[-3:][0], cos.shape[-1], x.ndim
     pair_axis = -1 if interleaved else -2
 

@@ -43,7 +43,7 @@ def _taken(x: Array, axis: int, positions: range) -> Array:
 
 @op("shape")
 def reshape(x: ArrayLike, shape: Shape) -> Array:
-    """The same elements in row-major order, in a shape that may hold one -1. The gradient is reshaped back."""
+    """The same elements in row-major order, in a shape that may hold one -1. The gradient undoes it."""
     x = as_array(x)
     old, new = x.shape, check_ints(shape, "a size", least=-1)
     known = math.prod(size for size in new if size != -1)

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from tljax.ops._arrays import (
     as_array,
     as_float,
+    as_scalar,
     broadcasts_to,
     cast_like,
     check_int,
@@ -17,30 +18,39 @@ from tljax.ops._arrays import (
     widen,
     with_rank,
 )
-from tljax.ops._op import op
+from tljax.ops._op import op, within
 from tljax.ops._rule import apply_rule
 from tljax.ops.probabilities import softmax_value
+from tljax.ops.shapes import contiguous
 
 
-@op("p", "training")
-def dropout(x: ArrayLike, p: float = 0.5, *, key: Array | None = None, training: bool = True) -> Array:
+def dropout(x: ArrayLike, p: ArrayLike = 0.5, *, key: Array | None = None, training: bool = True) -> Array:
     """Zero each element with probability `p` and divide the rest by `1 - p`. The gradient does that to `g`.
 
-    `p=1` gives zeros. With `p=0` or `training=False` the result is `x`, and no key is needed.
+    `p` may be traced, and has no gradient. `p=1` gives zeros. With `p=0` or `training=False` the result
+    is `x`, and no key is needed.
     """
-    x, p = as_array(x), check_number(p, "p", 0, 1)
-    if not training or p == 0:
-        return apply_rule(lambda x: (x, None), lambda _, g: [g], x)
-    if key is None:
-        raise ValueError(f"training with p={p} needs a key, got None; pass key=jax.random.key(seed)")
-    scale = 1 / (1 - p) if p < 1 else 0.0
+    idle = isinstance(p, Real) and p == 0
+    return _dropout(x, p, key, False if idle else training)
 
-    def thin(x: Array, kept: Array) -> Array:
+
+@op("training", p=within(0, 1))
+def _dropout(x: ArrayLike, p: ArrayLike, key: Array | None, training: bool) -> Array:
+    if not training:
+        return contiguous(as_array(x))
+    if key is None:
+        raise ValueError("training needs a key, got None; pass key=jax.random.key(seed)")
+    x, keep = as_float(x), 1 - lax.stop_gradient(as_float(as_scalar(p, "p")))
+
+    def thin(x: Array, kept: Array, scale: Array) -> Array:
         return jnp.where(kept, cast_like(widen(x) * scale, x), 0)
 
-    kept = jax.random.bernoulli(key, jnp.float32(1 - p), x.shape)
     return apply_rule(
-        lambda x, kept: (thin(x, kept), kept), lambda kept, g: (thin(g, kept), None), as_float(x), kept
+        lambda x, *saved: (thin(x, *saved), saved),
+        lambda saved, g: (thin(g, *saved), None, jnp.zeros_like(saved[1])),
+        x,
+        jax.random.bernoulli(key, keep.astype(jnp.float32), x.shape),
+        1 / jnp.where(keep > 0, keep, 1),
     )
 
 
