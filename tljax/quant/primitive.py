@@ -84,12 +84,19 @@ def _batch(operands: Sequence[Array], axes: Sequence[int | None], **params: Any)
 
 
 def _compute(
-    platform: str, x: Array, *weights: Array, specs: Sequence[Spec], transposed: bool, int8: bool, kernel: str
+    platform: str,
+    device: Any,
+    x: Array,
+    *weights: Array,
+    specs: Sequence[Spec],
+    transposed: bool,
+    int8: bool,
+    kernel: str,
 ) -> list[Array]:
     widths = _widths(specs, transposed)
     if x.size == 0 or not any(widths):
         return [jnp.zeros((*x.shape[:-1], width), x.dtype) for width in widths]
-    module = kernels.for_platform(platform, "xla" if x.dtype == jnp.float64 else kernel)
+    module = kernels.for_platform(platform, "xla" if x.dtype == jnp.float64 else kernel, device)
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     results = (
         [module.backward(rows, *weights, *specs)]
@@ -100,13 +107,14 @@ def _compute(
 
 
 def _lower(platform: str, ctx: Any, *operands: Any, **params: Any) -> Any:
+    device = ctx.avals_in[0].sharding.mesh.abstract_device or jax.sharding.get_abstract_mesh().abstract_device
     # Kernels see plain arrays: under shard_map the local shards, elsewhere what the partitioner gathers.
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         plain_in, plain_out = (
             [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
             for avals in (ctx.avals_in, ctx.avals_out)
         )
-        rule = mlir.lower_fun(functools.partial(_compute, platform), multiple_results=True)
+        rule = mlir.lower_fun(functools.partial(_compute, platform, device), multiple_results=True)
         return rule(ctx.replace(avals_in=plain_in, avals_out=plain_out), *operands, **params)
 
 

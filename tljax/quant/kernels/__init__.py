@@ -1,6 +1,6 @@
 """The kernels behind qmatmul, and the choice between them.
 
-A kernel is a module with `forward(x, weights, specs, int8)` and `backward(g, tiles, spec)`.
+A kernel is a module or object with `forward(x, weights, specs, int8)` and `backward(g, tiles, spec)`.
 """
 
 import functools
@@ -10,7 +10,8 @@ from typing import Any
 
 import jax
 
-from tljax.quant.kernels import native, xla
+from tljax.quant.kernels import native, pallas, xla
+from tljax.quant.kernels.pallas import cards
 
 _CHOICES = ("auto", "native", "pallas", "xla")
 
@@ -25,23 +26,36 @@ def resolve(kernel: str | None) -> str:
     return kernel
 
 
-def for_platform(platform: str, kernel: str) -> Any:
-    """The module that runs on `platform`. A kernel named for another platform means auto on this one."""
-    if kernel == "xla":
-        return xla
-    if platform == "cpu":
+def for_platform(platform: str, kernel: str, device: Any = None) -> Any:
+    """The kernel that runs on `platform`, or on a mesh's abstract `device` there.
+
+    A kernel named for another platform means auto on this one.
+    """
+    if platform == "cuda":
+        return pallas.Tiled() if kernel == "xla" else _for_card(cards.target(device), kernel == "pallas")
+    if platform == "cpu" and kernel != "xla":
         if native.available():
             return native
-        _warn_slow_path()
+        _warn_slow_path(native.MISSING)
     return xla
 
 
 def kernel_name() -> str:
     """The kernel that `qmatmul` uses on the default device, such as "native (avx2, 8 threads)"."""
-    module = for_platform(jax.default_backend(), resolve(None))
+    platform = jax.default_backend()
+    if platform == "gpu" and cards.target() is not cards.ANY_CARD:
+        platform = "cuda"
+    module = for_platform(platform, resolve(None))
     return "xla" if module is xla else module.describe()
 
 
+def _for_card(card: cards.Card, insist: bool) -> pallas.Tiled:
+    if reason := cards.obstacle(card, insist):
+        _warn_slow_path(reason)
+        return pallas.Tiled()
+    return pallas.Fused(card)
+
+
 @functools.cache
-def _warn_slow_path() -> None:
-    warnings.warn(f"qmatmul is on the slow XLA kernel, because {native.MISSING}", RuntimeWarning, stacklevel=2)
+def _warn_slow_path(reason: str) -> None:
+    warnings.warn(f"qmatmul is on the slow XLA kernel, because {reason}", RuntimeWarning, stacklevel=2)

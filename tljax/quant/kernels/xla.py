@@ -1,6 +1,7 @@
 """The kernel for any device: decode a few tiles, multiply, repeat."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -28,16 +29,23 @@ def round_to_int8(x: Array, spec: Spec) -> Array:
 
 
 def forward(
-    x: Array, weights: Sequence[Array], specs: Sequence[Spec], int8: bool, chunk_values: int = CHUNK_VALUES
+    x: Array,
+    weights: Sequence[Array],
+    specs: Sequence[Spec],
+    int8: bool,
+    chunk_values: int = CHUNK_VALUES,
+    precision: Any = "highest",
 ) -> list[Array]:
     """x [m, k] @ w.T for each weight."""
     return [
-        _forward(round_to_int8(x, spec) if int8 else x, tiles, spec, chunk_values)
+        _forward(round_to_int8(x, spec) if int8 else x, tiles, spec, chunk_values, precision)
         for tiles, spec in zip(weights, specs, strict=True)
     ]
 
 
-def backward(g: Array, tiles: Array, spec: Spec, chunk_values: int = CHUNK_VALUES) -> Array:
+def backward(
+    g: Array, tiles: Array, spec: Spec, chunk_values: int = CHUNK_VALUES, precision: Any = "highest"
+) -> Array:
     """g [m, n] @ w."""
     step, chunks = _chunking(tiles, spec, chunk_values)
     rows = step * layout.TILE_ROWS
@@ -47,17 +55,17 @@ def backward(g: Array, tiles: Array, spec: Spec, chunk_values: int = CHUNK_VALUE
         first_row, dense = _decode_chunk(tiles, spec, i, step)
         unseen = first_row + jnp.arange(rows) >= i * rows
         part = jnp.where(unseen[None], lax.dynamic_slice_in_dim(g, first_row, rows, axis=1), 0)
-        return total + jnp.dot(part, dense.astype(g.dtype), precision="highest")
+        return total + jnp.dot(part, dense.astype(g.dtype), precision=precision)
 
     return lax.fori_loop(0, chunks, add_chunk, jnp.zeros((len(g), spec.k), g.dtype))
 
 
-def _forward(x: Array, tiles: Array, spec: Spec, chunk_values: int) -> Array:
+def _forward(x: Array, tiles: Array, spec: Spec, chunk_values: int, precision: Any) -> Array:
     step, chunks = _chunking(tiles, spec, chunk_values)
 
     def write_chunk(i: Array, out: Array) -> Array:
         first_row, dense = _decode_chunk(tiles, spec, i, step)
-        part = jnp.einsum("mk,nk->mn", x, dense.astype(x.dtype), precision="highest")
+        part = jnp.einsum("mk,nk->mn", x, dense.astype(x.dtype), precision=precision)
         return lax.dynamic_update_slice_in_dim(out, part, first_row, axis=1)
 
     out = jnp.zeros((len(x), len(tiles) * layout.TILE_ROWS), x.dtype)
