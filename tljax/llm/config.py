@@ -211,6 +211,8 @@ def _check_tensors(config: Config, file: ModelFile) -> None:
     for name in required:
         if name not in file.tensors:
             raise ValueError(f"{file.path} lacks the tensor {name}")
+    if "rope_freqs.weight" in file.tensors and not (file.tensors["rope_freqs.weight"].to_array() > 0).all():
+        raise ValueError(f"{file.path}: rope_freqs.weight should hold positive factors")
     tokens = file.metadata.get("tokenizer.ggml.tokens")
     if isinstance(tokens, list) and len(tokens) != config.vocab_size:
         raise ValueError(f"{file.path} has {len(tokens)} tokens but an embedding of {config.vocab_size} rows")

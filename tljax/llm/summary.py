@@ -79,9 +79,7 @@ def _memory(config: Config, weights: int) -> list[str]:
 
 
 def _size(nbytes: int) -> str:
-    unit, scale = next(
-        (unit, scale)
-        for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
-        if nbytes >= scale or unit == "kB"
-    )
-    return f"{nbytes / scale:.1f} {unit}"
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if nbytes >= scale:
+            return f"{nbytes / scale:.1f} {unit}"
+    return f"{nbytes} bytes"

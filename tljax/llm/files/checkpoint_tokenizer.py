@@ -7,7 +7,7 @@ import numpy as np
 
 from tljax.llm.files.disk import read_json, read_whole
 from tljax.llm.files.sentencepiece import read_sentencepiece
-from tljax.llm.files.token_table import TokenTable, TokenType
+from tljax.llm.files.token_table import STOP_TEXTS, TokenTable, TokenType, looks_like_control
 from tljax.llm.files.tokenizer_json import adds_bos, read_tokenizer_json
 
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
@@ -58,8 +58,7 @@ def _add_tokens(table: TokenTable, folder: Path, described: dict[str, Any], opti
     added |= {int(index): token for index, token in options.get("added_tokens_decoder", {}).items()}
     for index, token in added.items():
         text = token["content"]
-        # Some models leave their control tokens unmarked; the brackets give them away.
-        if token.get("special") or (text.startswith(("<|", "<｜")) and text.endswith(("|>", "｜>"))):
+        if token.get("special") or looks_like_control(text):
             table.put(index, text, TokenType.CONTROL, -1000.0)
         else:
             table.put(index, text.replace("▁", " "), TokenType.USER_DEFINED, -1000.0)
@@ -75,9 +74,15 @@ def _special_ids(table: TokenTable, options: dict[str, Any], configs: list[dict[
             listed = config.get(f"{role}_token_id")
             candidates += listed if isinstance(listed, list) else [listed]
         valid = dict.fromkeys(i for i in candidates if isinstance(i, int) and 0 <= i < len(table.tokens))
-        # A checkpoint may list several tokens that end generation, and GGUF has three keys for them.
-        keys = ("eos", "eot", "eom") if role == "eos" else (gguf_role,)
-        ids |= {f"{key}_token_id": index for key, index in zip(keys, valid, strict=False)}
+        if not valid:
+            continue
+        ids[f"{gguf_role}_token_id"], *others = valid
+        if role == "eos":
+            # GGUF has two more keys for tokens that end generation and are not known by their text.
+            stops = [
+                i for i in others if table.types[i] == TokenType.CONTROL and table.tokens[i] not in STOP_TEXTS
+            ]
+            ids |= dict(zip(("eot_token_id", "eom_token_id"), stops, strict=False))
     return ids
 
 

@@ -10,7 +10,7 @@ from tljax.llm.files.safetensors import INDEX, SINGLE, weight_files
 
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>[\w.-]+))?", re.ASCII)
 _DEFAULT_TAG = "Q4_K_M"
-_TIMEOUT_SECONDS = 10
+_TIMEOUT_SECONDS = 5
 _SMALL_FILES = (
     "config.json",
     "generation_config.json",
@@ -33,9 +33,19 @@ def is_hub_id(name: str) -> bool:
 def fetch(name: str) -> Path:
     """The local path of `owner/repo[:tag]`. A whole copy in the cache is used without asking the hub."""
     repo, _, tag = name.partition(":")
-    if cached := _cached(Path(require("huggingface_hub.constants").HF_HUB_CACHE), repo, tag):
-        return cached
-    names = _list_files(repo)
+    snapshot, cached = _cached_files(repo)
+    if not tag and _is_whole_checkpoint(snapshot, cached):
+        return snapshot
+    whole = [first for first in _ggufs(cached, tag) if cached.issuperset(shard_names(first))]
+    if tag and whole:
+        return snapshot / whole[0]
+    try:
+        names = _list_files(repo)
+    except OSError:
+        # Without a tag only the hub knows which file is meant, so the cache is the second choice.
+        if not whole:
+            raise
+        return snapshot / (_ggufs(whole, _DEFAULT_TAG) or whole)[0]
     if not tag and "config.json" in names and (SINGLE in names or INDEX in names):
         # The weights come last, so that their presence in the cache vouches for the rest.
         folder = _download(repo, [name for name in _SMALL_FILES if name in names]).parent
@@ -46,26 +56,25 @@ def fetch(name: str) -> Path:
     return _download(repo, shard_names(_choose_gguf(repo, tag, names)))
 
 
-def _cached(cache: Path, repo: str, tag: str) -> Path | None:
-    root = cache / f"models--{repo.replace('/', '--')}"
+def _cached_files(repo: str) -> tuple[Path, set[str]]:
+    """The cache's folder for the main branch, and the files that have arrived in it."""
+    root = Path(require("huggingface_hub.constants").HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
     main = root / "refs" / "main"
     if not main.is_file():
-        return None
+        return root, set()
     snapshot = root / "snapshots" / main.read_text().strip()
-    names = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
-    has_tokenizer = "tokenizer_config.json" in names and names & {"tokenizer.json", "tokenizer.model"}
-    if not tag and "config.json" in names and has_tokenizer and names.issuperset(weight_files(snapshot)):
-        return snapshot
-    for first in _ggufs(names, tag or _DEFAULT_TAG)[:1] or ([] if tag else _ggufs(names)[:1]):
-        if names.issuperset(shard_names(first)):
-            return snapshot / first
-    return None
+    return snapshot, {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
+
+
+def _is_whole_checkpoint(folder: Path, names: set[str]) -> bool:
+    has_vocabulary = not names.isdisjoint({"tokenizer.json", "tokenizer.model"})
+    return has_vocabulary and names >= {"config.json", "tokenizer_config.json", *weight_files(folder)}
 
 
 def _ggufs(names: Collection[str], tag: str = "") -> list[str]:
     """The first shard of each model whose name has `tag`, plainest name first."""
     # An underscore does not end a tag: Q6_K must not pick Q6_K_L.
-    tagged = re.compile(rf"(?:^|[-._/]){re.escape(tag)}[-./]" if tag else "", re.IGNORECASE)
+    tagged = re.compile(rf"(?:^|[-._/]){re.escape(tag)}(?:[-./]|$)" if tag else "", re.IGNORECASE)
     firsts = {
         shard_names(name)[0] for name in names if name.endswith(".gguf") and "mmproj" not in name.lower()
     }
@@ -125,5 +134,5 @@ def _explain(repo: str, error: Exception) -> OSError:
     if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
         return OSError(f"cannot store {repo} in the cache: {reason}")
     return ConnectionError(
-        f"cannot download {repo}: no network connection to the hub, and no cached copy ({reason})"
+        f"cannot download {repo}: no network connection to the hub, and no local copy ({reason})"
     )

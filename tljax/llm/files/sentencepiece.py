@@ -1,4 +1,4 @@
-"""Reading tokenizer.model, a protocol buffer of which six fields matter here."""
+"""Reading tokenizer.model, a protocol buffer of which a few fields matter here."""
 
 import struct
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from tljax.llm.files.token_table import TokenTable, TokenType
 _PIECE, _TRAINER, _NORMALIZER = 1, 2, 3
 _PIECE_TEXT, _PIECE_SCORE, _PIECE_TYPE = 1, 2, 3
 _TRAINER_ALGORITHM, _BPE = 3, 2
-_NORMALIZER_DUMMY_PREFIX = 3
+_NORMALIZER_MAP, _NORMALIZER_DUMMY_PREFIX, _NORMALIZER_SQUEEZES_SPACES = 2, 3, 4
 _VARINT, _SIZED = 0, 2
 _FIXED_WIDTHS = {1: 8, 5: 4}
 
@@ -27,9 +27,12 @@ def read_sentencepiece(path: Path, table: TokenTable) -> dict[str, Any]:
     sections = dict(fields)
     if sections.get(_TRAINER, {}).get(_TRAINER_ALGORITHM) != _BPE:
         raise ValueError(f"{path} is not a SentencePiece model of the BPE kind; unigram is not supported")
+    normalizer = sections.get(_NORMALIZER, {})
+    if normalizer.get(_NORMALIZER_MAP) or normalizer.get(_NORMALIZER_SQUEEZES_SPACES, 1):
+        raise ValueError(f"{path} normalizes its text or removes spaces from it, which is not supported")
     for index, piece in enumerate(pieces):
         table.put(index, *piece)
-    prefix = sections.get(_NORMALIZER, {}).get(_NORMALIZER_DUMMY_PREFIX, 1)
+    prefix = normalizer.get(_NORMALIZER_DUMMY_PREFIX, 1)
     return {"model": "llama", "pre": "default", "add_space_prefix": bool(prefix)}
 
 

@@ -4,6 +4,20 @@ from enum import IntEnum
 from pathlib import Path
 
 MAX_TOKENS = 1 << 21
+# Files often name only one end token, so the others are known by their text.
+STOP_TEXTS = (
+    "</s>",
+    "<EOT>",
+    "<end_of_turn>",
+    "<end_of_utterance>",
+    "<|end_of_text|>",
+    "<|endoftext|>",
+    "<|end|>",
+    "<|eom_id|>",
+    "<|eot_id|>",
+    "<|im_end|>",
+    "<｜end▁of▁sentence｜>",
+)
 
 
 class TokenType(IntEnum):
@@ -15,6 +29,11 @@ class TokenType(IntEnum):
     USER_DEFINED = 4
     UNUSED = 5
     BYTE = 6
+
+
+def looks_like_control(text: str) -> bool:
+    """Some models leave their control tokens unmarked; the brackets give them away."""
+    return text.startswith(("<|", "<｜")) and text.endswith(("|>", "｜>"))
 
 
 class TokenTable:

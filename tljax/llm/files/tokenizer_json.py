@@ -14,7 +14,7 @@ _LLAMA3 = (
 )
 _EACH_DIGIT = r"\p{N}"
 # By the patterns applied in turn, and whether a whole word in the vocabulary skips merging.
-_RULE_NAMES = {
+_RULE_NAMES: dict[tuple[tuple[str | None, ...], bool], str] = {
     ((_GPT2,), False): "gpt-2",
     ((_EACH_DIGIT, _GPT2), False): "smollm",
     ((_LLAMA3,), True): "llama-bpe",
@@ -24,45 +24,43 @@ _RULE_NAMES = {
 
 
 def read_tokenizer_json(path: Path, described: dict[str, Any], table: TokenTable) -> dict[str, Any]:
-    """Fill `table`, and return the other `tokenizer.ggml` settings."""
+    """Fill `table`, and return the other `tokenizer.ggml` settings. Versions 1.0 and 2.0 are understood."""
     model = described["model"]
-    if (
-        model.get("type", "BPE") != "BPE"
-        or model.get("continuing_subword_prefix")
-        or model.get("end_of_word_suffix")
-    ):
+    has_affixes = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
+    if model.get("type", "BPE") != "BPE" or has_affixes:
         raise ValueError(f"{path}: only byte-level BPE and SentencePiece BPE tokenizers are supported")
     merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
     normalizers = _steps(described.get("normalizer"), "normalizers")
     splitters = _steps(described.get("pre_tokenizer"), "pretokenizers")
+    splitters += _steps(described.get("piece_normalizer"), "piece_normalizers")
     if model.get("byte_fallback"):
         _fill_scored(table, model, merges)
-        return {
-            "model": "llama",
-            "pre": "default",
-            "add_space_prefix": _prepends(path, normalizers + splitters),
-        }
+        prepends = _prepends(path, normalizers + splitters)
+        return {"model": "llama", "pre": "default", "add_space_prefix": prepends}
+    settings = {"model": "gpt2", "pre": _rule_name(path, model, splitters), "merges": merges}
     for step in normalizers:
         if step["type"] != "NFC":
             raise ValueError(f"{path}: the normalizer {shown(step['type'])} is not supported")
-    patterns = tuple(pattern for step in splitters for pattern in _patterns(step))
-    rule = _RULE_NAMES.get((patterns, bool(model.get("ignore_merges"))))
-    if rule is None or all(step["type"] != "ByteLevel" for step in splitters):
-        raise ValueError(
-            f"{path}: its pre-tokenizer is none of the supported gpt-2, smollm, llama-bpe and qwen2"
-        )
+        settings["normalizer.nfc"] = True
     for text, index in model["vocab"].items():
         table.put(index, text, TokenType.NORMAL)
-    return {"model": "gpt2", "pre": rule, "merges": merges} | (
-        {"normalizer.nfc": True} if normalizers else {}
-    )
+    return settings
 
 
 def adds_bos(described: dict[str, Any]) -> bool:
-    templates = [
-        step["single"] for step in _steps(described.get("post_processor"), "processors") if "single" in step
-    ]
-    return any("SpecialToken" in template[0] for template in templates)
+    steps = _steps(described.get("post_processor"), "processors")
+    return any(step["single"][0].keys() & {"SpecialToken", "ids"} for step in steps if "single" in step)
+
+
+def _rule_name(path: Path, model: dict[str, Any], splitters: list[dict[str, Any]]) -> str:
+    byte_level = model.get("byte_level") or any(step["type"] == "ByteLevel" for step in splitters)
+    patterns = tuple(pattern for step in splitters for pattern in _patterns(step))
+    name = _RULE_NAMES.get((patterns, bool(model.get("ignore_merges"))))
+    if name is None or not byte_level:
+        raise ValueError(
+            f"{path}: its pre-tokenizer is none of the supported {', '.join(_RULE_NAMES.values())}"
+        )
+    return name
 
 
 def _steps(component: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
@@ -80,7 +78,9 @@ def _patterns(step: dict[str, Any]) -> list[str | None]:
             return [_GPT2] if step.get("use_regex", True) else []
         case {"type": "Digits", "individual_digits": True}:
             return [_EACH_DIGIT]
-        case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}:
+        case {"type": "Split", "pattern": {"Regex": str(pattern) | {"pattern": pattern}}} if (
+            step.get("behavior", "Isolated") == "Isolated"
+        ):
             return [pattern]
     return [None]
 
@@ -93,7 +93,8 @@ def _prepends(path: Path, steps: list[dict[str, Any]]) -> bool:
             case {"type": "Prepend", "prepend": "▁"}:
                 prepends = True
             case {"type": "Metaspace", "replacement": "▁"}:
-                prepends |= step.get("prepend_scheme") != "never" and step.get("add_prefix_space", True)
+                scheme = step.get("prepend_scheme", step.get("prepend"))
+                prepends |= scheme != "never" and step.get("add_prefix_space", True)
             case {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}:
                 pass
             case _:

@@ -1,4 +1,7 @@
-"""The two kinds of tokenizer, for text that holds no special token."""
+"""The two kinds of tokenizer, for text that holds no special token.
+
+The tokenizers package cannot merge by SentencePiece's scores, and its 0.x and 1.x have different APIs.
+"""
 
 import re
 import unicodedata

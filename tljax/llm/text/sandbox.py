@@ -15,21 +15,11 @@ MAX_TEMPLATE_CHARACTERS = 1 << 18
 _MAX_NUMBER = 1 << 31
 _STEP = 64  # what an operation costs, beside one for each character or item that it yields
 _BASE_BUDGET = 1 << 24
-_BUDGET_PER_CHARACTER = 256
+_BUDGET_PER_CHARACTER = 1024
 _METER = "<meter>"  # not a name that a template can write
 # Each of these can make a huge value from a small one in a single step.
 _REMOVED_FILTERS = ("batch", "center", "format", "slice", "wordwrap")
-_REMOVED_METHODS = {
-    "center",
-    "expandtabs",
-    "format",
-    "format_map",
-    "ljust",
-    "rjust",
-    "to_bytes",
-    "translate",
-    "zfill",
-}
+_REMOVED_METHODS = ("center", "expandtabs", "format", "format_map", "ljust", "rjust", "to_bytes", "zfill")
 
 
 class _Meter:
@@ -44,7 +34,7 @@ class _Meter:
 
 @pass_context
 def _metered(context: Context, value: Any) -> Any:
-    is_built = isinstance(value, str | list | tuple)
+    is_built = isinstance(value, str | list | tuple | range)
     context[_METER].spend(_STEP + (len(value) if is_built else 0))
     return value
 
@@ -83,6 +73,9 @@ class _Environment(ImmutableSandboxedEnvironment):
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         return attr not in _REMOVED_METHODS and super().is_safe_attribute(obj, attr, value)
+
+    def wrap_str_format(self, value: Any) -> None:
+        """Jinja would otherwise hand out `str.format` without asking `is_safe_attribute`."""
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         numbers = [operand for operand in (left, right) if isinstance(operand, int | float)]

@@ -4,23 +4,9 @@ import numpy as np
 
 from tljax.llm.files import ModelFile
 from tljax.llm.files.model_file import shown
-from tljax.llm.files.token_table import TokenType
+from tljax.llm.files.token_table import STOP_TEXTS, TokenType, looks_like_control
 
 PREFIX = "tokenizer.ggml."
-# Files often name only one end token, so the others are known by their text.
-_STOP_TEXTS = (
-    "</s>",
-    "<EOT>",
-    "<end_of_turn>",
-    "<end_of_utterance>",
-    "<|end_of_text|>",
-    "<|endoftext|>",
-    "<|end|>",
-    "<|eom_id|>",
-    "<|eot_id|>",
-    "<|im_end|>",
-    "<｜end▁of▁sentence｜>",
-)
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _SWITCHED_OFF = ("normalizer.lowercase", "normalizer.strip_accents", "remove_extra_whitespaces")
 
@@ -34,15 +20,12 @@ class Vocabulary:
         for name in _SWITCHED_OFF:
             if file.setting(PREFIX + name, bool, False):
                 raise ValueError(f"{file.path}: the setting {PREFIX}{name} is not supported")
-        types = self.per_token("token_type", TokenType.NORMAL).astype(np.int64)
-        self.bos_id, self.eos_id, self.unknown_id = (
-            self._named("bos"),
-            self._named("eos"),
-            self._named("unknown"),
-        )
-        stops = {self.eos_id, self._named("eot"), self._named("eom"), *map(self.ids.get, _STOP_TEXTS)}
+        self.bos_id, self.eos_id, self.unknown_id = map(self._named, ("bos", "eos", "unknown"))
+        stops = {self.eos_id, self._named("eot"), self._named("eom"), *map(self.ids.get, STOP_TEXTS)}
         self.stop_ids = frozenset(index for index in stops if index is not None)
-        types[[self.ids[text] for text in _STOP_TEXTS if text in self.ids]] = TokenType.CONTROL
+        types = self.per_token("token_type", TokenType.NORMAL).astype(np.int64)
+        unmarked = filter(looks_like_control, self._texts(types == TokenType.USER_DEFINED))
+        types[[self.ids[text] for text in (*STOP_TEXTS, *unmarked) if text in self.ids]] = TokenType.CONTROL
         self.types: list[int] = types.tolist()
         self.control = self._texts(np.isin(types, (TokenType.CONTROL, TokenType.UNKNOWN)))
         self.user_defined = self._texts(types == TokenType.USER_DEFINED)

@@ -1,0 +1,212 @@
+"""A checkpoint's tokenizer, once in GGUF's form, against the libraries that made its files."""
+
+import io
+import json
+
+import pytest
+import tokenizers
+
+from tests.llm.refusals import refused
+from tests.llm.text.samples import TEXTS, generated_texts
+from tests.llm.tiny_checkpoints import (
+    BYTE_LEVEL,
+    added_token,
+    change_json,
+    tokenizer_json,
+    write_checkpoint,
+    write_json,
+)
+from tests.llm.tiny_models import CHATML, VOCAB_SIZE, tiny_vocabulary
+from tljax.llm.files import ModelFile, open_model
+from tljax.llm.files.checkpoint_tokenizer import tokenizer_metadata
+from tljax.llm.text import Tokenizer
+
+LLAMA3 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
+    r"|\s+(?!\S)|\s+"
+)
+ADDS_BOS = {
+    "type": "TemplateProcessing",
+    "single": [
+        {"SpecialToken": {"id": "<|endoftext|>", "type_id": 0}},
+        {"Sequence": {"id": "A", "type_id": 0}},
+    ],
+    "pair": [{"Sequence": {"id": "A", "type_id": 0}}, {"Sequence": {"id": "B", "type_id": 0}}],
+    "special_tokens": {"<|endoftext|>": {"id": "<|endoftext|>", "ids": [0], "tokens": ["<|endoftext|>"]}},
+}
+SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+
+
+def in_turn(*steps):
+    return {"type": "Sequence", "pretokenizers": list(steps)}
+
+
+def split_by(pattern):
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+    return in_turn(split, BYTE_LEVEL | {"use_regex": False})
+
+
+def byte_level(ignore_merges=False, **changes):
+    """Every pair of the letters below merges, so that a misplaced split changes the ids."""
+    described = tokenizer_json(**changes)
+    model = described["model"] | {"ignore_merges": ignore_merges}
+    letters = "'sSe12.(ĠĊĉÂ"
+    pairs = [(a, b) for a in letters for b in letters if a + b not in model["vocab"]]
+    model["merges"] += [f"{a} {b}" for a, b in pairs]
+    for token in [a + b for a, b in pairs] + ["Ġworld"]:
+        model["vocab"][token] = len(model["vocab"])
+    return described | {"model": model}
+
+
+def with_byte_fallback(**changes):
+    tokens, merges = tiny_vocabulary()
+    pieces = [token.replace("Ġ", "▁") for token in tokens if token.replace("Ġ", "").isascii()]
+    pieces += [f"<0x{byte:02X}>" for byte in range(256)]
+    model = {"type": "BPE", "byte_fallback": True, "vocab": {piece: i for i, piece in enumerate(pieces)}}
+    model["merges"] = [merge.replace("Ġ", "▁").split(" ") for merge in merges]
+    return tokenizer_json(model=model, decoder=None, **{"pre_tokenizer": None} | changes)
+
+
+PIPELINES = {
+    "gpt-2": byte_level(),
+    "smollm": byte_level(pre_tokenizer=in_turn({"type": "Digits", "individual_digits": True}, BYTE_LEVEL)),
+    "llama-bpe": byte_level(True, pre_tokenizer=split_by(LLAMA3), post_processor=ADDS_BOS),
+    "smaug-bpe": byte_level(pre_tokenizer=split_by(LLAMA3)),
+    "qwen2": byte_level(pre_tokenizer=split_by(LLAMA3.replace("{1,3}", "")), normalizer={"type": "NFC"}),
+    "default with a space": with_byte_fallback(
+        normalizer={"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, SPACES]},
+        post_processor=ADDS_BOS,
+    ),
+    "default without": with_byte_fallback(
+        pre_tokenizer={"type": "Metaspace", "replacement": "▁", "prepend_scheme": "never", "split": False}
+    ),
+}
+
+
+def open_tokenizer(folder, vocab_size=600):
+    file = ModelFile(folder, tokenizer_metadata(folder, {"bos_token_id": 0}, vocab_size), {})
+    return Tokenizer.from_file(file), file.metadata
+
+
+@pytest.mark.parametrize("saved_again", [False, True])
+@pytest.mark.parametrize("name", PIPELINES)
+def test_ids_equal_the_tokenizers_package(tmp_path, name, saved_again):
+    theirs = tokenizers.Tokenizer.from_str(json.dumps(PIPELINES[name]))
+    write_json(tmp_path / "tokenizer.json", json.loads(theirs.to_str()) if saved_again else PIPELINES[name])
+    theirs = theirs.compile() if hasattr(theirs, "compile") else theirs  # a step that 1.0 added
+    ours, metadata = open_tokenizer(tmp_path)
+    assert metadata["tokenizer.ggml.pre"] == name.split()[0]
+    for text in TEXTS + generated_texts(100):
+        assert ours.encode(text) == list(theirs.encode(text).ids), text
+
+
+def test_special_tokens_and_padding(tmp_path):
+    size = len(tiny_vocabulary()[0])
+    added = [added_token(size, "<think>", False), added_token(size + 1, "<|stop|>", False)]
+    added += [added_token(VOCAB_SIZE, "<pad>")]
+    write_checkpoint(tmp_path, eos_token_id=50)
+    change_json(tmp_path / "tokenizer_config.json", added_tokens_decoder={t["id"]: t for t in added})
+    write_json(tmp_path / "generation_config.json", {"eos_token_id": [0, size + 1]})
+    file = open_model(tmp_path)
+    assert file.metadata["tokenizer.ggml.tokens"][size : size + 3] == [
+        "<think>",
+        "<|stop|>",
+        f"[PAD{size + 2}]",
+    ]
+    assert file.metadata["tokenizer.ggml.token_type"][size - 1 : size + 3].tolist() == [1, 4, 3, 5]
+    tokenizer = Tokenizer.from_file(file)
+    assert (tokenizer.bos_id, tokenizer.eos_id, tokenizer.stop_ids) == (0, 2, {0, 2, size + 1})
+
+
+def test_each_place_for_a_chat_template(tmp_path):
+    def template():
+        return open_model(tmp_path).metadata.get("tokenizer.chat_template")
+
+    write_checkpoint(tmp_path)
+    assert template() == CHATML
+    choices = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "listed"}]
+    change_json(tmp_path / "tokenizer_config.json", chat_template=choices)
+    assert template() == "listed"
+    change_json(tmp_path / "tokenizer_config.json", chat_template=None)
+    assert template() is None
+    write_json(tmp_path / "chat_template.json", {"chat_template": "json"})
+    assert template() == "json"
+    (tmp_path / "chat_template.jinja").write_bytes(b"\xef\xbb\xbfown\r\nfile")
+    assert template() == "own\nfile"
+
+
+def test_checkpoint_without_a_tokenizer_opens_but_does_not_encode(tmp_path):
+    (write_checkpoint(tmp_path) / "tokenizer.json").unlink()
+    tokenizer = Tokenizer.from_file(open_model(tmp_path))
+    with refused("has no tokenizer"):
+        tokenizer.encode("Hello")
+    write_json(tmp_path / "vocab.json", {})
+    with refused("vocab.json but no tokenizer.json"):
+        open_model(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("message", "changes"),
+    [
+        ("pre-tokenizer is none of", {"pre_tokenizer": split_by(r"\w+")}),
+        ("pre-tokenizer is none of", {"pre_tokenizer": BYTE_LEVEL | {"add_prefix_space": True}}),
+        (
+            "pre-tokenizer is none of",
+            {"pre_tokenizer": BYTE_LEVEL, "piece_normalizer": {"type": "PrefixSpace"}},
+        ),
+        ("pre-tokenizer is none of", {"pre_tokenizer": split_by(LLAMA3)["pretokenizers"][0]}),
+        ("normalizer 'Lowercase'", {"normalizer": {"type": "Lowercase"}}),
+        ("only byte-level BPE and SentencePiece BPE", {"model": {"type": "Unigram"}}),
+        ("'ByteLevel' is not supported", {"model": {"byte_fallback": True, "vocab": {}, "merges": []}}),
+        ("has the id 999, but vocab_size is 320", {"model": {"vocab": {"a": 999}, "merges": []}}),
+        ("malformed tokenizer files", {"model": {"vocab": [], "merges": []}}),
+    ],
+)
+def test_unsupported_tokenizer(tmp_path, message, changes):
+    change_json(write_checkpoint(tmp_path) / "tokenizer.json", **changes)
+    with refused(message):
+        open_model(tmp_path)
+
+
+def train_sentencepiece(folder, **options):
+    import sentencepiece
+
+    model = io.BytesIO()
+    like_llama = {
+        "model_type": "bpe",
+        "normalization_rule_name": "identity",
+        "remove_extra_whitespaces": False,
+    }
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(TEXTS + generated_texts(300)),
+        model_writer=model,
+        **{"vocab_size": 600, "hard_vocab_limit": False, "byte_fallback": True, "minloglevel": 2},
+        **like_llama | options,
+    )
+    (folder / "tokenizer.model").write_bytes(model.getvalue())
+    return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+
+
+@pytest.mark.reference
+@pytest.mark.parametrize("options", [{}, {"add_dummy_prefix": False}, {"split_by_whitespace": False}])
+def test_ids_equal_sentencepiece(tmp_path, options):
+    theirs = train_sentencepiece(tmp_path, **options)
+    ours, _ = open_tokenizer(tmp_path)
+    for text in TEXTS + generated_texts(400):
+        assert ours.encode(text, bos=False) == theirs.encode(text), text
+        assert ours.decode(theirs.encode(text)) == text
+
+
+@pytest.mark.reference
+def test_unsupported_sentencepiece(tmp_path):
+    for message, options in {
+        "unigram is not supported": {"model_type": "unigram"},
+        "normalizes its text": {"normalization_rule_name": "nfkc"},
+        "normalizes its": {"remove_extra_whitespaces": True},
+    }.items():
+        train_sentencepiece(tmp_path, **options)
+        with refused(message):
+            open_tokenizer(tmp_path)
+    (tmp_path / "tokenizer.model").write_bytes((tmp_path / "tokenizer.model").read_bytes()[:1001])
+    with refused("truncated or is not a SentencePiece model"):
+        open_tokenizer(tmp_path)
