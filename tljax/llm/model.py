@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 
 from tljax import ops
 from tljax.llm.config import Config
-from tljax.llm.layer import Rotation, Settings, Weights, layer
-from tljax.llm.low_rank import Adapter, LowRank
+from tljax.llm.layer import Rotation, Settings, Weights, layer, recomputed_layer
+from tljax.llm.low_rank import Adapter, LowRank, Targets, check_adapter, targets_among
 from tljax.quant import QTensor, kernels, qmatmul
 from tljax.quant.dense import take_rows
 from tljax.quant.matmul import check_activations
@@ -60,7 +60,7 @@ class Model:
             raise ValueError(f"embeddings must be [..., seq, {config.width}], got shape {states[0].shape}")
         if (seq := states[0].shape[-2]) > config.context_length:
             raise ValueError(f"{seq:,} tokens do not fit the model's context of {config.context_length:,}")
-        apply = jax.checkpoint(layer, static_argnums=(0,)) if remat else layer
+        apply = recomputed_layer if remat else layer
         rotation = rotation_at(self, jnp.arange(seq))
         for weights, updates in zip(self.layers, updates_by_layer(self, adapter), strict=True):
             states.append(apply(settings_of(self), weights, updates, states[-1], rotation))
@@ -100,28 +100,18 @@ def rotation_at(model: Model, positions: Array) -> Rotation:
     return ops.rope_tables(scaled, config.head_dim, config.rope_base, model.rope_factors)
 
 
-def matrices(model: Model) -> dict[str, QTensor]:
-    """The weights that an adapter may update, by name. A tied embedding is not among them."""
-    found = {} if model.head is None else {"token_embd": model.embedding, "output": model.head}
-    for index, weights in enumerate(model.layers):
-        packed = {name: q for name, q in weights.items() if isinstance(q, QTensor)}
-        found |= {f"blk.{index}.{name.removesuffix('.weight')}": q for name, q in packed.items()}
-    return found
+def targets_of(model: Model) -> Targets:
+    named = {f"blk.{i}.{name}": q for i, weights in enumerate(model.layers) for name, q in weights.items()}
+    named |= {"token_embd.weight": model.embedding, "output.weight": model.head}
+    return targets_among({name: q for name, q in named.items() if isinstance(q, QTensor)})
 
 
 def updates_by_layer(model: Model, adapter: Adapter | None) -> list[dict[str, LowRank]]:
     """Each layer's updates by their stems, after checking the whole adapter against the model."""
     layers: list[dict[str, LowRank]] = [{} for _ in model.layers]
-    targets = matrices(model) if adapter else {}
+    if adapter:
+        check_adapter(adapter, targets_of(model))
     for name, update in (adapter or {}).items():
-        if name not in targets:
-            raise ValueError(f"the adapter updates {name!r}, which is no matrix of this model")
-        n, k = targets[name].shape
-        if update.a.shape[1:] != (k,) or update.b.shape != (n, len(update.a)):
-            raise ValueError(
-                f"the adapter's {name} has a {update.a.shape} and b {update.b.shape}, "
-                f"but this model needs (rank, {k}) and ({n}, rank)"
-            )
         if name.startswith("blk."):
             _, index, stem = name.split(".")
             layers[int(index)][stem] = update
