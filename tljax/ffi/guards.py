@@ -1,0 +1,85 @@
+"""Notices when a name, attribute or item through which a step reached a handle comes to hold another."""
+
+import functools
+import types
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+
+from tljax.ffi.cell import Scope
+from tljax.ffi.handle import Handle
+
+# The search gives up past this many references. Even then a captured handle that dies is noticed.
+_MAX_REFERENCES = 50_000
+_OPAQUE = (types.ModuleType, type, jax.Array, str, bytes, int, float)
+_FIELDS = {types.MethodType: ("__self__", "__func__"), functools.partial: ("func", "args", "keywords")}
+
+Lookup = Callable[[], Any]
+
+
+class Guards:
+    """The references that lead from `roots` to the `captured` handles, as they are now.
+
+    `escaped` tells whether one leads to a handle that belongs to `scope`, which is then useless.
+    """
+
+    def __init__(self, roots: Iterable[Any], captured: Iterable[Handle], scope: Scope) -> None:
+        self.escaped = False
+        wanted = set(map(id, captured))
+        self._expected: list[tuple[Lookup, Any]] = []
+        pending = deque(roots)
+        referrers: dict[int, list[tuple[Any, Lookup, Any]]] = {id(root): [] for root in pending}
+        budget = _MAX_REFERENCES
+        while pending and budget > 0:
+            owner = pending.popleft()
+            for _, lookup in zip(range(budget), _references(owner), strict=False):
+                budget -= 1
+                target = _follow(lookup)
+                if isinstance(target, Handle):
+                    self.escaped |= target._cell.scope is scope
+                elif target is None or isinstance(target, (*_OPAQUE, Guards)):
+                    continue
+                elif id(target) not in referrers:
+                    pending.append(target)
+                referrers.setdefault(id(target), []).append((owner, lookup, target))
+        while wanted:
+            for owner, lookup, target in referrers.pop(wanted.pop(), ()):
+                self._expected.append((lookup, target))
+                wanted.add(id(owner))
+
+    def hold(self) -> bool:
+        return all(_follow(lookup) is target for lookup, target in self._expected)
+
+
+def _follow(lookup: Lookup) -> Any:
+    try:
+        return lookup()
+    except (LookupError, AttributeError, ValueError):
+        return None
+
+
+def _references(owner: Any) -> Iterator[Lookup]:
+    """Plain lookups only, so that the search runs none of the user's properties."""
+    if isinstance(owner, dict):
+        yield from (functools.partial(dict.get, owner, key) for key in list(dict.keys(owner)))
+    elif isinstance(owner, list | tuple):
+        yield from (functools.partial(owner.__getitem__, i) for i in range(len(owner)))
+    elif isinstance(owner, types.FunctionType):
+        yield from (functools.partial(getattr, cell, "cell_contents") for cell in owner.__closure__ or ())
+        yield functools.partial(getattr, owner, "__defaults__")
+        if not str(owner.__module__).startswith(("tljax.", "jax.", "numpy.")):
+            yield from (functools.partial(owner.__globals__.get, name) for name in _names(owner.__code__))
+    elif type(owner) in _FIELDS:
+        yield from (functools.partial(getattr, owner, name) for name in _FIELDS[type(owner)])
+    elif not isinstance(owner, (*_OPAQUE, Handle)):
+        yield functools.partial(object.__getattribute__, owner, "__dict__")
+        for kind in type(owner).__mro__:
+            slots = [each for each in vars(kind).values() if isinstance(each, types.MemberDescriptorType)]
+            yield from (functools.partial(slot.__get__, owner) for slot in slots if "__slots__" in vars(kind))
+
+
+def _names(code: types.CodeType) -> set[str]:
+    nested = (_names(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return set(code.co_names).union(*nested)
