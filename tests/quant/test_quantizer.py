@@ -176,8 +176,9 @@ def test_bytes_do_not_depend_on_chunks_or_threads(type, monkeypatch):
     whole = encode(w, type)
     np.testing.assert_array_equal(encode(w[3:4, :256], type), whole[3:4, : whole.shape[1] // 2])
     monkeypatch.setattr(encoding, "_CHUNK", 1024)
+    monkeypatch.setattr(encoding, "_LEAST_SHARE", 256)
     for threads in (1, 3):
-        monkeypatch.setattr(encoding, "_threads", lambda threads=threads: threads)
+        monkeypatch.setattr(encoding, "_cores", lambda threads=threads: threads)
         np.testing.assert_array_equal(encode(w, type), whole)
 
 

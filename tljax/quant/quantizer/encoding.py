@@ -1,5 +1,6 @@
 """Check a matrix, and encode it in chunks on several threads."""
 
+import math
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,7 +15,8 @@ from tljax.quant.quantizer.search import search
 
 # Large enough that threads seldom wait for the interpreter lock, small enough to stay in cache.
 _CHUNK = 1 << 18
-_MAX_THREADS = 8
+_LEAST_SHARE = 1 << 16  # weights that are worth another thread
+_MAX_THREADS = 8  # more would mostly wait for the interpreter lock
 _FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 
 
@@ -31,14 +33,11 @@ def encode(w: ArrayLike, type: str) -> np.ndarray:
             if not encode_chunk(source, target, fmt):
                 raise _refusal(source, fmt)
 
-    if w.size <= _CHUNK:
-        if w.size:
-            fill(weights, blocks)
-        return out
-    threads = _threads()
-    chunks = min(-(-w.size // (_CHUNK * threads)) * threads, len(blocks))
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(fill, np.array_split(weights, chunks), np.array_split(blocks, chunks)))
+    if w.size:
+        threads = min(_cores(), _MAX_THREADS, math.ceil(w.size / _LEAST_SHARE))
+        chunks = threads * math.ceil(w.size / (threads * _CHUNK))
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(fill, np.array_split(weights, chunks), np.array_split(blocks, chunks)))
     return out
 
 
@@ -53,9 +52,8 @@ def _as_matrix(w: ArrayLike) -> np.ndarray:
     return w
 
 
-def _threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _MAX_THREADS)
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _refusal(weights: np.ndarray, fmt: Format) -> ValueError:

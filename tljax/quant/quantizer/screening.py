@@ -50,6 +50,7 @@ def screen(x: np.ndarray, scheme: Scheme) -> Line:
     for position in bins.astype(np.intp).swapaxes(0, 1):
         totals += errors.take(position, axis=0, mode="clip")
     if low is not None and scheme.multipliers and (low + span * offsets.max() > 0).any():
-        totals[low[:, 0, :, None] + span[:, 0, :, None] * offsets[None, None] > 0] = 0xFFFF
+        cannot_be_stored = low[:, 0, :, None] + span[:, 0, :, None] * offsets > 0
+        totals[cannot_be_stored] = 0xFFFF
     best = totals.argmin(-1)[:, None]
     return Line(span * scales[best], None if low is None else low + span * offsets[best])
