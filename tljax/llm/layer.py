@@ -10,10 +10,10 @@ from jax import Array
 
 from tljax import ops
 from tljax.llm import cache
+from tljax.llm.causal_attention import causal_attention
 from tljax.llm.config import Config
 from tljax.llm.low_rank import Adapter
-from tljax.llm.recomputation import causal_attention, recomputed
-from tljax.ops._rule import match_varying
+from tljax.llm.recomputation import recomputed
 from tljax.quant.matmul import qmatmul_each
 
 # Tensors by their names within the layer: "attn_q.weight", "attn_q.bias", "ffn_norm.weight".
@@ -42,20 +42,20 @@ def project(settings: Settings, weights: Weights, updates: Adapter, x: Array, *s
     return results
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def layer(settings: Settings, weights: Weights, updates: Adapter, x: Array, rotation: Rotation) -> Array:
-    """The residual stream [..., seq, width] after this layer, with nothing before the first token."""
-    q, k, v = _queries_keys_values(settings, weights, updates, x, rotation)
-    return _after_attention(settings, weights, updates, x, causal_attention(q, k, v))
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def recomputed_layer(
-    settings: Settings, weights: Weights, updates: Adapter, x: Array, rotation: Rotation
+@functools.partial(jax.jit, static_argnums=0, static_argnames="remat")
+def layer(
+    settings: Settings, weights: Weights, updates: Adapter, x: Array, rotation: Rotation, remat: bool = False
 ) -> Array:
-    """`layer`, whose gradient keeps no activation but x."""
-    x = match_varying(x, *jax.tree.leaves((weights, updates)))[0]
-    return recomputed(lambda x, w, u, r: layer(settings, w, u, x, r), x, weights, updates, rotation)
+    """The residual stream [..., seq, width] after this layer, with nothing before the first token.
+
+    A gradient keeps x and the packed products, which are the costly part. With `remat` it keeps only x.
+    """
+
+    def compute(x: Array, weights: Weights, updates: Adapter, rotation: Rotation) -> Array:
+        q, k, v = _queries_keys_values(settings, weights, updates, x, rotation)
+        return _after_attention(settings, weights, updates, x, causal_attention(q, k, v))
+
+    return recomputed(compute, x, weights, updates, rotation, keep_products=not remat)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnames="past")
@@ -94,8 +94,4 @@ def _after_attention(settings: Settings, weights: Weights, updates: Adapter, x: 
     x += through(jax.lax.collapse(mixed, -2), "attn_output")[0]
     normed = ops.rms_norm(x, weights["ffn_norm.weight"], settings.config.norm_eps)
     gate, up = through(normed, "ffn_gate", "ffn_up")
-    return x + through(recomputed(_gated, *match_varying(gate, up)), "ffn_down")[0]
-
-
-def _gated(gate: Array, up: Array) -> Array:
-    return ops.silu(gate) * up
+    return x + through(ops.silu(gate) * up, "ffn_down")[0]

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from tljax import ops
 from tljax.llm.config import Config
-from tljax.llm.layer import Rotation, Settings, Weights, layer, recomputed_layer
+from tljax.llm.layer import Rotation, Settings, Weights, layer
 from tljax.llm.low_rank import Adapter, LowRank, Targets, check_adapter, targets_among
 from tljax.quant import QTensor, kernels, qmatmul
 from tljax.quant.dense import take_rows
@@ -60,10 +60,9 @@ class Model:
             raise ValueError(f"embeddings must be [..., seq, {config.width}], got shape {states[0].shape}")
         if (seq := states[0].shape[-2]) > config.context_length:
             raise ValueError(f"{seq:,} tokens do not fit the model's context of {config.context_length:,}")
-        apply = recomputed_layer if remat else layer
         rotation = rotation_at(self, jnp.arange(seq))
         for weights, updates in zip(self.layers, updates_by_layer(self, adapter), strict=True):
-            states.append(apply(settings_of(self), weights, updates, states[-1], rotation))
+            states.append(layer(settings_of(self), weights, updates, states[-1], rotation, remat=remat))
         return states
 
     def logits(self, hidden: ArrayLike, adapter: Adapter | None = None) -> Array:

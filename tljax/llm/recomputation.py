@@ -6,54 +6,35 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from tljax import ops
 from tljax.ops._rule import match_varying
+from tljax.quant.primitive import qmatmul_p
 
-# Up to this many tokens, all heads attend at once.
-_SHORT = 512
-_QUERY_BLOCKS = 4
+
+def recomputed(function: Callable[..., Array], x: Array, *others: Any, keep_products: bool) -> Array:
+    """`function(x, *others)`, an array like `x`, which the backward pass computes again.
+
+    The gradient keeps only the arguments and, with `keep_products`, the results of `qmatmul`.
+    """
+    checkpointed = jax.checkpoint(function, policy=lambda p, *_, **__: keep_products and p is qmatmul_p)
+    leaves, structure = jax.tree.flatten((x, *others))
+    return _in_order(checkpointed, *structure.unflatten(match_varying(*leaves)))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def recomputed(function: Callable[..., Array], x: Array, *others: Any) -> Array:
-    """`function(x, *others)`, an array like `x`. The gradient keeps only the arguments and calls it again.
-
-    `jax.checkpoint` saves nothing on a CPU, where XLA drops its barriers and merges the two calls.
-    """
-    return function(x, *others)
+def _in_order(function: Callable[..., Array], *arguments: Any) -> Array:
+    """`jax.checkpoint` alone saves nothing on a CPU, where XLA drops its barriers and merges the two passes."""
+    return function(*arguments)
 
 
-def _forward(function: Callable[..., Array], *arguments: Any) -> tuple[Array, Any]:
-    return function(*arguments), arguments
+def _backward(_: Callable[..., Array], pull_back: Any, g: Array) -> Any:
+    def delayed(kept: Any) -> Any:
+        """An activation is unchanged wherever the gradient is a number, but cannot be known before g is."""
+        by_token = jnp.shape(kept)[:-1] == g.shape[:-1] and jnp.issubdtype(kept.dtype, jnp.floating)
+        return jnp.where(jnp.isnan(g[..., :1]), jnp.nan, kept) if by_token else kept
+
+    return jax.tree.map(delayed, pull_back)(g)
 
 
-def _backward(function: Callable[..., Array], arguments: Any, g: Array) -> Any:
-    # This is x wherever the gradient is a number, but it cannot be known before g is.
-    x = jnp.where(jnp.isnan(g), jnp.nan, arguments[0])
-    return jax.vjp(function, x, *arguments[1:])[1](g)
-
-
-recomputed.defvjp(_forward, _backward)
-
-
-def causal_attention(q: Array, k: Array, v: Array) -> Array:
-    """`ops.attention(causal=True)`, whose gradient keeps no scores. Long sequences go head by head."""
-    q, k, v = match_varying(q, k, v)
-    if q.shape[-3] <= _SHORT:
-        return recomputed(functools.partial(ops.attention, causal=True), q, k, v)
-    groups = k.shape[-2]
-    by_group = [jnp.moveaxis(x.reshape(*x.shape[:-2], groups, -1, x.shape[-1]), -3, 0) for x in (q, k, v)]
-    mixed = lax.map(lambda group: recomputed(_attend_in_blocks, *group), by_group)
-    return jnp.moveaxis(mixed, 0, -3).reshape(q.shape)
-
-
-def _attend_in_blocks(q: Array, k: Array, v: Array) -> Array:
-    """Each block of queries meets only the keys up to its end, which spares most of the masked scores."""
-    seq, blocks = q.shape[-3], []
-    for index in range(_QUERY_BLOCKS):
-        start, end = seq * index // _QUERY_BLOCKS, seq * (index + 1) // _QUERY_BLOCKS
-        visible = jnp.tri(end - start, end, start, dtype=bool)
-        blocks.append(ops.attention(q[..., start:end, :, :], k[..., :end, :, :], v[..., :end, :, :], visible))
-    return jnp.concatenate(blocks, -3)
+_in_order.defvjp(jax.vjp, _backward)
