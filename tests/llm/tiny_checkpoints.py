@@ -43,7 +43,7 @@ def write_tokenizer(folder):
     write_json(folder / "tokenizer_config.json", options)
 
 
-def checkpoint_weights(architecture="llama", **options):
+def checkpoint_weights(architecture="llama"):
     """Random weights under transformers' names, which are found with the gguf package's table."""
     table = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], 2)
     parts = [f"self_attn.{part}" for part in ("q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm")]
@@ -52,7 +52,7 @@ def checkpoint_weights(architecture="llama", **options):
     stems += [f"model.layers.{layer}.{part}" for layer in range(2) for part in parts]
     stem_of = {table.get_name(stem): stem for stem in stems}
     weights = {}
-    for name, tensor in tiny_model(architecture, **options)[1].items():
+    for name, tensor in tiny_model(architecture)[1].items():
         stem, suffix = name.rsplit(".", 1)
         weights[f"{stem_of[stem]}.{suffix}"] = tensor.to_array()
     return weights

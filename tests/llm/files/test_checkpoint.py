@@ -139,11 +139,11 @@ def test_bad_weights(tmp_path):
 
 def test_bad_shards(tmp_path):
     first, second, _ = sorted(write_checkpoint(tmp_path, shards=3).glob("*.safetensors"))
-    second.unlink()
-    with refused(f"shard 2 of 3 is missing: .*{second.name}"):
-        open_model(tmp_path)
     second.write_bytes(first.read_bytes())
     with refused("in two shards"):
+        open_model(tmp_path)
+    second.unlink()
+    with refused(f"shard 2 of 3 is missing: .*{second.name}"):
         open_model(tmp_path)
     (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../other.safetensors"}}')
     with refused("not a file beside it"):
