@@ -26,7 +26,7 @@ def perplexity(
     adapter: Adapter | None = None,
     chunks: int | None = None,
 ) -> float:
-    """Cut `text` into windows of `context` tokens, at most `chunks` of them, and score each one's second half."""
+    """Cut `text` into at most `chunks` windows of `context` tokens, and score the second half of each."""
     *_, last = running_perplexity(model, cut_windows(model.config, tokenizer, text, context, chunks), adapter)
     return last
 

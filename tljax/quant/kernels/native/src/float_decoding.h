@@ -12,84 +12,91 @@ INLINE Floats code_value(Words codes, int byte) {
   return to_floats(F::kSigned ? signed_byte(codes, byte) : unsigned_byte(codes, byte));
 }
 
-// Decodes one span of the i-th set of kLanes rows. Value j goes to panel[j].half[i % 2].
-using SpanDecoder = void (*)(const Weights& w, int64_t i, int64_t span, Strip* panel);
+// Decodes one span of a strip. Value j goes to panel[j].
+using SpanDecoder = void (*)(const Weights& w, int64_t strip, int64_t span, Strip* panel);
 
 template <class F>
-void decode_span(const Weights& w, int64_t i, int64_t span, Strip* __restrict panel) {
-  const uint32_t* rows = w.lanes(i);
-  const int half = i % 2, blocks = ceil_div(std::min<int64_t>(kSpan, w.k - span * kSpan), F::kValues);
-  for (int b = 0; b < blocks; ++b, panel += F::kValues) {
-    const F block(rows, span * (kSpan / F::kValues) + b);
-    prefetch_weights(block, half);
-    if constexpr (F::kFloat) {
-      UNROLLED for (int j = 0; j < F::kValues; ++j) panel[j].half[half] = block.value(j);
-    } else {
-      Words codes[F::kValues / 4];
-      Floats steps[kGroups<F>], bases[kGroups<F>];
-      UNROLLED for (int j = 0; j < F::kValues / 4; ++j) codes[j] = block.codes(j);
-      UNROLLED for (int g = 0; g < kGroups<F>; ++g) {
-        steps[g] = code_step(block, g);
-        if constexpr (F::kBiased) bases[g] = block.bias(g);
-        else bases[g] = steps[g] * float(-F::kOffset);
-      }
-      ROLLED for (int g = 0; g < kGroups<F>; ++g) {
-        UNROLLED for (int j = 0; j < F::kGroup; ++j) {
-          const Floats code = code_value<F>(codes[g * (F::kGroup / 4) + j / 4], j % 4);
-          panel[g * F::kGroup + j].half[half] = fma(code, steps[g], bases[g]);
-        }
-      }
+INLINE void decode_block(const F& block, int half, Strip* __restrict panel) {
+  Words codes[F::kValues / 4];
+  Floats steps[kGroups<F>], bases[kGroups<F>];
+  UNROLLED for (int j = 0; j < F::kValues / 4; ++j) codes[j] = block.codes(j);
+  UNROLLED for (int g = 0; g < kGroups<F>; ++g) {
+    steps[g] = code_step(block, g);
+    if constexpr (F::kBiased) bases[g] = block.bias(g);
+    else bases[g] = steps[g] * float(-F::kOffset);
+  }
+  ROLLED for (int g = 0; g < kGroups<F>; ++g) {
+    UNROLLED for (int j = 0; j < F::kGroup; ++j) {
+      const Floats code = code_value<F>(codes[g * (F::kGroup / 4) + j / 4], j % 4);
+      panel[g * F::kGroup + j].half[half] = fma(code, steps[g], bases[g]);
     }
   }
 }
 
-// Scales and biases are applied once a group, for which `sums` holds each group's sum of x.
 template <class F>
-INLINE Floats add_row_times_block(const F& block, const float* x, const float* sums, Floats total) {
-  UNROLLED for (int g = 0; g < kGroups<F>; ++g) {
-    Floats dots[4];
-    UNROLLED for (int j = 0; j < F::kGroup / 4; ++j) {
-      const Words codes = block.codes(g * (F::kGroup / 4) + j);
-      UNROLLED for (int b = 0; b < 4; ++b) {
-        const Floats code = code_value<F>(codes, b), value = splat(x[g * F::kGroup + 4 * j + b]);
-        if (j > 0) dots[b] = fma(code, value, dots[b]);
-        else if (b == 0 && F::kOffset) dots[b] = fma(code, value, splat(sums[g]));
-        else dots[b] = code * value;
-        pin(dots[b]);
-      }
+void decode_span(const Weights& w, int64_t strip, int64_t span, Strip* __restrict panel) {
+  const auto rows = w.halves(strip);
+  const int blocks = ceil_div(std::min<int64_t>(kSpan, w.k - span * kSpan), F::kValues);
+  for (int b = 0; b < blocks; ++b, panel += F::kValues) {
+    const int64_t index = span * (kSpan / F::kValues) + b;
+    const F left(rows[0], index), right(rows[1], index);
+    prefetch_weights(left, right, 0, 1);
+    if constexpr (F::kFloat) {
+      UNROLLED for (int j = 0; j < F::kValues; ++j) panel[j] = {left.value(j), right.value(j)};
+    } else {
+      ROLLED for (int half = 0; half < 2; ++half) decode_block(half ? right : left, half, panel);
     }
-    total = fma(code_step(block, g), (dots[0] + dots[1]) + (dots[2] + dots[3]), total);
-    if constexpr (F::kBiased) total = fma(block.bias(g), splat(sums[g]), total);
-    pin(total);
   }
-  return total;
+}
+
+// Scales and biases are applied once a group, for which `sum` is the group's sum of x.
+template <class F>
+INLINE void add_row_times_group(const F (&blocks)[2], int g, const float* x, float sum, Strip& totals) {
+  Floats dots[2][2];
+  UNROLLED for (int j = 0; j < F::kGroup / 4; ++j) {
+    const Words codes[2] = {blocks[0].codes(g * (F::kGroup / 4) + j), blocks[1].codes(g * (F::kGroup / 4) + j)};
+    UNROLLED for (int i = 0; i < 8; ++i) {
+      const int byte = i / 2, v = i % 2;
+      const Floats code = code_value<F>(codes[v], byte), value = splat(x[4 * j + byte]);
+      Floats& dot = dots[v][byte % 2];
+      if (j > 0 || byte > 1) dot = fma(code, value, dot);
+      else if (byte == 0 && F::kOffset) dot = fma(code, value, splat(sum));
+      else dot = code * value;
+      pin(dot);
+    }
+  }
+  UNROLLED for (int v = 0; v < 2; ++v) {
+    totals.half[v] = fma(code_step(blocks[v], g), dots[v][0] + dots[v][1], totals.half[v]);
+    if constexpr (F::kBiased) totals.half[v] = fma(blocks[v].bias(g), splat(sum), totals.half[v]);
+    pin(totals.half[v]);
+  }
 }
 
 template <class F>
 Strip float_row_times_strip(const float* x, const float* sums, const Weights& w, int64_t strip) {
-  const uint32_t* rows[2] = {w.lanes(2 * strip), w.lanes(2 * strip + 1)};
+  const auto rows = w.halves(strip);
   Strip totals{};
   if constexpr (F::kFloat) {
     // Summing span by span keeps the rounding error of a long row small.
     for (int64_t first = 0; first < w.k; first += kSpan) {
-      Floats parts[2][F::kValues] = {};
+      Floats parts[F::kValues][2] = {};
       for (int64_t i = first; i < std::min(w.k, first + kSpan); i += F::kValues) {
-        UNROLLED for (int half = 0; half < 2; ++half) {
-          const F block(rows[half], i / F::kValues);
-          if (half == 0 || kLanes == kTileRows) prefetch_weights(block, 0);
-          UNROLLED for (int j = 0; j < F::kValues; ++j) {
-            if (i + j < w.k) parts[half][j] = fma(block.value(j), splat(x[i + j]), parts[half][j]);
-          }
+        const F blocks[2] = {F(rows[0], i / F::kValues), F(rows[1], i / F::kValues)};
+        prefetch_weights(blocks[0], blocks[1], 0, 1);
+        UNROLLED for (int j = 0; j < F::kValues; ++j) {
+          const Floats value = splat(i + j < w.k ? x[i + j] : 0.f);
+          UNROLLED for (int v = 0; v < 2; ++v) parts[j][v] = fma(blocks[v].value(j), value, parts[j][v]);
         }
       }
-      for (int i = 0; i < 2 * F::kValues; ++i) totals.half[i % 2] += parts[i % 2][i / 2];
+      UNROLLED for (int i = 0; i < 2 * F::kValues; ++i) totals.half[i % 2] += parts[i / 2][i % 2];
     }
   } else {
     for (int64_t b = 0; b < w.k / F::kValues; ++b) {
-      ROLLED for (int half = 0; half < 2; ++half) {
-        const F block(rows[half], b);
-        prefetch_weights(block, half);
-        totals.half[half] = add_row_times_block(block, x + b * F::kValues, sums + b * kGroups<F>, totals.half[half]);
+      const F blocks[2] = {F(rows[0], b), F(rows[1], b)};
+      UNROLLED for (int g = 0; g < kGroups<F>; ++g, x += F::kGroup, ++sums) {
+        prefetch_weights(blocks[0], blocks[1], g, kGroups<F>);
+        add_row_times_group(blocks, g, x, *sums, totals);
+        forget_loads();
       }
     }
   }

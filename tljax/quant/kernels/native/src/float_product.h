@@ -66,7 +66,7 @@ inline void float_forward(const PackedRows<kSpan>& x, const Weights& w, SpanDeco
       std::fill_n(sums, strips * x.block, Strip{});
       for (int64_t span = 0; span * kSpan < w.k; ++span) {
         for (int64_t s = 0; s < strips; ++s) {
-          for (int half = 0; half < 2; ++half) decode(w, 2 * (first + s) + half, span, panel);
+          decode(w, first + s, span, panel);
           x.multiply(block, span, panel, std::min<int64_t>(kSpan, w.k - span * kSpan), sums + s * x.block);
         }
       }
@@ -103,7 +103,7 @@ inline void float_backward(const PackedRows<kBackwardDepth>& g, const Weights& w
       for (int64_t first = 0; first < w.n; first += kBackwardDepth) {
         const int depth = std::min<int64_t>(kBackwardDepth, w.n - first);
         for (int row = 0; row < depth; row += kStrip) {
-          for (int half = 0; half < 2; ++half) decode(w, (first + row) / kLanes + half, span, decoded);
+          decode(w, (first + row) / kStrip, span, decoded);
           transpose_strip(decoded, strips, panels + row);
         }
         for (int64_t s = 0; s < strips; ++s) {

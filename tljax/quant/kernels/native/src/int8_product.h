@@ -8,7 +8,6 @@ namespace tljax {
 // A block read straight from the packed weights, for a single row of x.
 template <class F>
 struct PackedBlock {
-  static constexpr bool kNeedsConstantGroup = true;
   F block;
 
   INLINE Words codes(int j) const { return block.codes(j); }
@@ -26,13 +25,14 @@ struct PackedBlock {
 // A block unpacked into the first-level cache, once for many rows of x.
 template <class F>
 struct UnpackedBlock {
-  static constexpr bool kNeedsConstantGroup = false;
   Words all_codes[F::kValues / 4];
   Shorts scales[kGroups<F>];
   Floats biases[F::kBiased ? kGroups<F> : 1], block_scale;
 
-  INLINE void unpack(const PackedBlock<F> from) __restrict {
-    UNROLLED for (int j = 0; j < F::kValues / 4; ++j) all_codes[j] = from.codes(j);
+  INLINE void unpack_group(const PackedBlock<F>& from, int g) {
+    UNROLLED for (int j = g * F::kGroup / 4; j < (g + 1) * F::kGroup / 4; ++j) all_codes[j] = from.codes(j);
+  }
+  INLINE void unpack_scales(const PackedBlock<F>& from) {
     UNROLLED for (int g = 0; g < kGroups<F>; ++g) {
       if constexpr (kGroups<F> > 1) scales[g] = from.scale(g);
       if constexpr (F::kBiased) biases[g] = from.bias(g);
@@ -45,24 +45,23 @@ struct UnpackedBlock {
   INLINE Floats bias(int g) const { return biases[g]; }
 };
 
-// The products of one block, for R rows of x and V vectors of weight rows.
-template <class F, int R, int V>
+// The products of one block, for R rows of x and a strip of weight rows.
+template <class F, int R>
 struct BlockProduct {
   const RoundedBlock<F>* x;
-  Ints totals[R][V] = {};
+  Ints totals[R][2] = {};
 
   INLINE const RoundedBlock<F>& row(int r) const { return x[r * RoundedRows<F>::kBlocksInSpan]; }
 
   template <class Source>
-  INLINE void add_group(const Source* w, int g) {
+  INLINE void add_group(const Source (&w)[2], int g) {
     constexpr int kWords = F::kGroup / 4;
-    UShorts pairs[R][V];
+    UShorts pairs[R][2];
     UNROLLED for (int i = 0; i < kWords; ++i) {
-      Words codes[V];
-      UNROLLED for (int v = 0; v < V; ++v) codes[v] = w[v].codes(g * kWords + i);
+      const Words codes[2] = {w[0].codes(g * kWords + i), w[1].codes(g * kWords + i)};
       UNROLLED for (int r = 0; r < R; ++r) {
         const Words values = row(r).four_values(g * kWords + i);
-        UNROLLED for (int v = 0; v < V; ++v) {
+        UNROLLED for (int v = 0; v < 2; ++v) {
           if constexpr (F::kSigned) {
             totals[r][v] += scale_pairs(multiply_signed_pairs(codes[v], values), w[v].scale(g));
             pin(totals[r][v]);
@@ -74,44 +73,47 @@ struct BlockProduct {
       }
     }
     if constexpr (!F::kSigned) {
-      UNROLLED for (int v = 0; v < V; ++v) {
+      UNROLLED for (int v = 0; v < 2; ++v) {
         const Shorts scale = w[v].scale(g);
         UNROLLED for (int r = 0; r < R; ++r) totals[r][v] += scale_pairs(pairs[r][v], scale);
+        if constexpr (R == 1) pin(totals[0][v]);
       }
-      if constexpr (R == 1) pin(totals[0][0]);
     }
   }
 
-  // Row r of the sums starts at sums[2 * r].
   template <class Source>
-  INLINE void add_to(const Source* w, Floats* __restrict sums) {
-    if constexpr (Source::kNeedsConstantGroup) {
-      UNROLLED for (int g = 0; g < kGroups<F>; ++g) add_group(w, g);
-    } else {
-      ROLLED for (int g = 0; g < kGroups<F>; ++g) add_group(w, g);
+  INLINE void finish(const Source (&w)[2], Strip* __restrict sums) {
+    Floats results[R][2];
+    UNROLLED for (int i = 0; i < 2 * R; ++i) {
+      const int r = i / 2, v = i % 2;
+      results[r][v] = fma(to_floats(totals[r][v]), w[v].d() * row(r).scale, sums[r].half[v]);
     }
-    UNROLLED for (int r = 0; r < R; ++r) {
-      UNROLLED for (int v = 0; v < V; ++v) {
-        Floats sum = fma(to_floats(totals[r][v]), w[v].d() * row(r).scale, sums[2 * r + v]);
-        if constexpr (F::kBiased) {
-          UNROLLED for (int g = 0; g < kGroups<F>; ++g) sum = fma(w[v].bias(g), splat(row(r).sums[g]), sum);
+    if constexpr (F::kBiased) {
+      UNROLLED for (int g = 0; g < kGroups<F>; ++g) {
+        const Floats biases[2] = {w[0].bias(g), w[1].bias(g)};
+        UNROLLED for (int i = 0; i < 2 * R; ++i) {
+          results[i / 2][i % 2] = fma(biases[i % 2], splat(row(i / 2).sums[g]), results[i / 2][i % 2]);
+          pin(results[i / 2][i % 2]);
         }
-        sums[2 * r + v] = sum;
       }
     }
+    UNROLLED for (int r = 0; r < R; ++r) sums[r] = {results[r][0], results[r][1]};
   }
 };
 
 template <class F>
 Strip int8_row_times_strip(const RoundedBlock<F>* x, const Weights& w, int64_t strip) {
-  const uint32_t* rows[2] = {w.lanes(2 * strip), w.lanes(2 * strip + 1)};
+  const auto rows = w.halves(strip);
   Strip sums{};
   for (int64_t b = 0; b < w.k / F::kValues; ++b) {
-    ROLLED for (int half = 0; half < 2; ++half) {
-      const PackedBlock<F> packed{F(rows[half], b)};
-      prefetch_weights(packed.block, half);
-      BlockProduct<F, 1, 1>{x + b}.add_to(&packed, &sums.half[half]);
+    const PackedBlock<F> packed[2] = {{F(rows[0], b)}, {F(rows[1], b)}};
+    BlockProduct<F, 1> product{x + b};
+    UNROLLED for (int g = 0; g < kGroups<F>; ++g) {
+      prefetch_weights(packed[0].block, packed[1].block, g, kGroups<F>);
+      product.add_group(packed, g);
+      forget_loads();
     }
+    product.finish(packed, &sums);
   }
   return sums;
 }
@@ -120,7 +122,9 @@ template <class F, int R>
 __attribute__((noinline)) void add_unpacked(const UnpackedBlock<F> (*w)[2], int blocks, const RoundedBlock<F>* x,
                                             Strip* sums) {
   ROLLED for (int b = 0; b < (kGroups<F> > 1 ? 1 : blocks); ++b) {
-    BlockProduct<F, R, 2>{x + b}.add_to(w[b], sums->half);
+    BlockProduct<F, R> product{x + b};
+    ROLLED for (int g = 0; g < kGroups<F>; ++g) product.add_group(w[b], g);
+    product.finish(w[b], sums);
   }
 }
 
@@ -129,16 +133,21 @@ constexpr int kInt8Rows = 4, kInt8RowBlock = 128;
 template <class F>
 void int8_rows_times_strip(const RoundedRows<F>& x, const Weights& w, int64_t strip, const Output& out) {
   constexpr int kBlocksInSpan = RoundedRows<F>::kBlocksInSpan;
-  const uint32_t* rows[2] = {w.lanes(2 * strip), w.lanes(2 * strip + 1)};
+  const auto rows = w.halves(strip);
   UnpackedBlock<F> unpacked[kBlocksInSpan][2];
   Strip sums[kInt8RowBlock];
   std::fill_n(sums, x.count, Strip{});
   for (int64_t span = 0; span * kSpan < w.k; ++span) {
     const int blocks = std::min<int64_t>(kSpan, w.k - span * kSpan) / F::kValues;
-    ROLLED for (int i = 0; i < 2 * blocks; ++i) {
-      const F block(rows[i % 2], span * kBlocksInSpan + i / 2);
-      prefetch_weights(block, i % 2);
-      unpacked[i / 2][i % 2].unpack({block});
+    ROLLED for (int b = 0; b < blocks; ++b) {
+      const int64_t index = span * kBlocksInSpan + b;
+      const PackedBlock<F> packed[2] = {{F(rows[0], index)}, {F(rows[1], index)}};
+      UNROLLED for (int g = 0; g < kGroups<F>; ++g) {
+        prefetch_weights(packed[0].block, packed[1].block, g, kGroups<F>);
+        UNROLLED for (int v = 0; v < 2; ++v) unpacked[b][v].unpack_group(packed[v], g);
+        forget_loads();
+      }
+      UNROLLED for (int v = 0; v < 2; ++v) unpacked[b][v].unpack_scales(packed[v]);
     }
     for (int64_t row = 0; row < x.count; row += kInt8Rows) {
       with_constant<kInt8Rows>(x.count - row, [&](auto r) {

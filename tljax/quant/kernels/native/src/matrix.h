@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <type_traits>
 
 #include "simd.h"
@@ -20,12 +21,15 @@ struct Weights {
   const uint32_t* tiles;
   int64_t n, k, words;
 
-  // The first word of the i-th set of kLanes rows. Past the end the last set repeats.
-  const uint32_t* lanes(int64_t i) const {
-    const int64_t row = std::min(i, (n - 1) / kLanes) * kLanes;
-    return tiles + row / kTileRows * words * kTileRows + row % kTileRows;
-  }
   int64_t strips() const { return ceil_div(n, kStrip); }
+
+  // The first words of a strip's two halves. Where the second would lie past the last tile, the first repeats.
+  INLINE std::array<const uint32_t*, 2> halves(int64_t strip) const {
+    const int64_t row = strip * kStrip;
+    const uint32_t* first = tiles + row / kTileRows * words * kTileRows + row % kTileRows;
+    if (kLanes < kTileRows) return {first, first + kLanes};
+    return {first, row + kTileRows < n ? first + words * kTileRows : first};
+  }
 };
 
 template <class Float>
@@ -61,14 +65,15 @@ INLINE void with_constant(int64_t count, Body body) {
   else if constexpr (kMost > 1) with_constant<kMost - 1>(count, body);
 }
 
-// Asks for the weights some way past this block. The two halves of a strip share the work where they share
-// cache lines. The address may lie past the array, which a prefetch allows.
+// Asks for the weights some way past a strip's current blocks: the `part`-th of `parts` shares of them, since
+// a burst of requests stalls. The address may lie past the array, which a prefetch allows.
 template <class F>
-INLINE void prefetch_weights(const F& block, int half) {
+INLINE void prefetch_weights(const F& left, const F& right, int part, int parts) {
   constexpr int kAhead = 3072, kLines = ceil_div(F::kBytes, 4);
-  constexpr int kShare = kLanes == kTileRows ? kLines : ceil_div(kLines, 2);
-  const uintptr_t first = uintptr_t(block.body) + kAhead + (kLanes == kTileRows ? 0 : half * kShare * 64);
-  UNROLLED for (int line = 0; line < kShare; ++line) __builtin_prefetch((const void*)(first + 64 * line));
+  UNROLLED for (int line = kLines * part / parts; line < kLines * (part + 1) / parts; ++line) {
+    __builtin_prefetch((const void*)(uintptr_t(left.body) + kAhead + 64 * line));
+    if (kLanes == kTileRows) __builtin_prefetch((const void*)(uintptr_t(right.body) + kAhead + 64 * line));
+  }
 }
 
 }  // namespace tljax

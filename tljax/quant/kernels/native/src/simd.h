@@ -51,6 +51,9 @@ INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floa
 INLINE Floats select(Ints mask, Floats yes, Floats no) { return Floats((mask & Ints(yes)) | (~mask & Ints(no))); }
 INLINE Ints signed_byte(Words word, int byte) { return Ints(word << (24 - 8 * byte)) >> 24; }
 
+// Makes the compiler load again what it has loaded before, which is cheaper than the spills of keeping it.
+INLINE void forget_loads() { asm volatile("" ::: "memory"); }
+
 #ifdef X86
 
 // Keeps a running sum in order. Left free, GCC computes every term first and spills them all.

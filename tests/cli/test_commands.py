@@ -1,0 +1,99 @@
+import io
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.llm.tiny_models import write_tiny_model
+from tljax import llm
+from tljax.cli import main
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return str(write_tiny_model(tmp_path_factory.mktemp("model") / "tiny.gguf", tied=False))
+
+
+@pytest.fixture
+def tljax(capsys):
+    def run(*arguments):
+        try:
+            status = main(list(map(str, arguments)))
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_generate_prints_only_the_answer(tljax, model):
+    status, out, err = tljax("generate", model, "-p", "Hello", "-n", 6, "--seed", 3)
+    assert (status, out) == (0, llm.generate(*llm.load(model, "int8"), "Hello", max_tokens=6, seed=3) + "\n")
+    assert "kernel: native" in err
+
+
+def test_with_no_prompt_each_line_is_a_turn(tljax, model, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\r\n\nWhy?\n"))
+    chat = llm.Chat(*llm.load(model, "int8"), max_tokens=4)
+    assert tljax("generate", model, "-n", 4)[:2] == (0, f"{chat.say('Hello')}\n{chat.say('Why?')}\n")
+
+
+def test_quantize_then_inspect_then_perplexity(tljax, model, tmp_path):
+    out, text = tmp_path / "q8.gguf", "the cat and the system\n" * 20
+    assert tljax("quantize", model, out, "--type", "Q8_0")[:2] == (0, "")
+    assert "Q8_0" in tljax("inspect", out)[1]
+    (tmp_path / "text").write_text(text, "utf-16", newline="\r\n")
+    printed = tljax("perplexity", out, "-f", tmp_path / "text", "-c", 32)[1]
+    assert float(printed.split()[-1]) == pytest.approx(llm.perplexity(*llm.load(out, "int8"), text, 32))
+
+
+def test_bench_prints_json(tljax, model):
+    figures = json.loads(tljax("bench", model, "-p", 70, "-n", 4, "--json")[1])
+    assert figures["prompt_tps"] > 0
+    assert figures["decode_tps"] > 0
+    assert figures["activations"] == "int8"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("generate", "absent.gguf", "-p", "x"), "absent.gguf"),
+        (("generate", "MODEL", "-p", "x" * 300), "no room in the model's context"),
+        (("generate", "MODEL", "--raw", "-p", ""), "prompt is empty"),
+        (("generate", "MODEL", "--raw"), "give a prompt"),
+        (("generate", "MODEL", "-n", "-1"), "at least 0"),
+        (("generate", "MODEL", "--top-p", "7"), "top_p must be"),
+        (("perplexity", "MODEL", "-f", "absent.txt"), "absent.txt: No such file"),
+        (("perplexity", "MODEL", "-f", __file__), "context must be from 4 to the model's 256"),
+        (("quantize", "MODEL", "out.gguf", "--type", "Q9"), "Q9"),
+        (("bench", "MODEL"), "512 tokens do not fit"),
+        (("dance",), "invalid choice"),
+    ],
+)
+def test_a_mistake_gets_one_line(tljax, model, arguments, message):
+    status, out, err = tljax(*(model if argument == "MODEL" else argument for argument in arguments))
+    assert status != 0
+    assert out == ""
+    assert message in err
+    assert err.count("\n") == 1
+
+
+def test_version_names_jax_the_device_and_the_kernel(tljax):
+    assert all(word in tljax("--version")[1] for word in ("jax 0.", "device cpu", "kernel native"))
+
+
+def test_a_second_run_reuses_the_compiled_programs(model, tmp_path):
+    settings = {key: value for key, value in os.environ.items() if key != "JAX_COMPILATION_CACHE_DIR"}
+    settings["XDG_CACHE_HOME"] = str(tmp_path)
+
+    def run():
+        command = [sys.executable, "-m", "tljax", "generate", model, "-p", "Hello", "-n", "3"]
+        done = subprocess.run(command, env=settings, capture_output=True, check=True)
+        return done.stdout, done.stderr.count(b"\n"), sorted(tmp_path.rglob("jit_decode_step*"))
+
+    first = run()
+    assert first[1] == 1
+    assert first[2]
+    assert run() == first

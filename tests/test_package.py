@@ -1,0 +1,55 @@
+"""What holds for the package as a whole."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tljax
+
+MAY_IMPORT = {
+    "ops": set(),
+    "quant": {"ops"},
+    "ffi": {"ops", "quant"},
+    "graph": {"ops", "quant"},
+    "llm": {"ops", "quant"},
+    "cli": {"ops", "quant", "llm"},
+}
+
+
+def imported_parts(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert not getattr(node, "level", 0), f"{path} has a relative import"
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            names = [f"{prefix}{alias.name}".split(".") for alias in node.names]
+            yield from (name[1] for name in names if name[0] == "tljax" and len(name) > 1)
+
+
+@pytest.mark.parametrize("part", MAY_IMPORT)
+def test_imports_point_one_way(part):
+    files = list((Path(tljax.__file__).parent / part).rglob("*.py"))
+    used = {name for path in files for name in imported_parts(path)} & MAY_IMPORT.keys()
+    assert part in used
+    assert used - {part} <= MAY_IMPORT[part]
+
+
+WITHOUT_EXTRAS = """
+import sys
+for name in "absl gguf huggingface_hub jinja2 optax safetensors tokenizers torch tqdm".split():
+    sys.modules[name] = None
+import jax
+before = dict(jax.config.values)
+import tljax, tljax.ffi, tljax.graph
+assert {key: jax.config.values[key] for key in before} == before
+from tljax.llm import Model
+from tljax.cli import main
+sys.exit(main(["inspect", "owner/repo"]))
+"""
+
+
+def test_importing_needs_no_extra_and_changes_no_setting():
+    done = subprocess.run([sys.executable, "-c", WITHOUT_EXTRAS], capture_output=True, text=True)
+    assert done.stderr.startswith("tljax: this needs the package huggingface_hub")
