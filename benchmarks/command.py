@@ -68,7 +68,8 @@ def peak_memory(size: str, tokens: int = 512) -> Row:
 # A child's peak starts at its parent's size, so a small process stands between.
 _MEASURE = """
 import os, resource, subprocess, sys
-subprocess.run(sys.argv[2:], env=os.environ | {"XDG_CACHE_HOME": sys.argv[1]}, check=True, capture_output=True)
+os.environ["XDG_CACHE_HOME"] = sys.argv[1]
+subprocess.run(sys.argv[2:], check=True, capture_output=True)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
 

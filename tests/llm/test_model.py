@@ -69,12 +69,15 @@ def test_an_adapter_acts_as_a_change_to_the_weights(load):
     adapter = {
         name: llm.LowRank(normal(2, q.shape[1]), normal(q.shape[0], 2), 0.01) for name, q in targets.items()
     }
+    changes = {name: 0.01 * update.b @ update.a for name, update in adapter.items()}
+    # The embedding counts as a map from one-hot tokens, so its update is transposed.
+    adapter["token_embd"] = llm.LowRank(adapter["token_embd"].b.T, adapter["token_embd"].a.T, 0.01)
 
     def merged(q):
         name = next((name for name, target in targets.items() if target is q), None)
         if name is None:
             return q
-        return tl.quantize(tl.dequantize(q) + 0.01 * adapter[name].b @ adapter[name].a, "F32")
+        return tl.quantize(tl.dequantize(q) + changes[name], "F32")
 
     expected = np.asarray(jax.tree.map(merged, model, is_leaf=lambda q: isinstance(q, tl.QTensor))(TOKENS))
     assert relative_error(model(TOKENS, adapter), expected) < 1e-5 < relative_error(model(TOKENS), expected)

@@ -45,7 +45,7 @@ class Model:
             raise TypeError(f"tokens must be integer ids [..., seq], got {tokens.dtype}{list(tokens.shape)}")
         x = take_rows(self.embedding, tokens)
         if update := (adapter or {}).get("token_embd"):
-            x += ops.matmul(ops.embedding(update.b, tokens) * update.scale, update.a)
+            x += ops.matmul(ops.embedding(update.a.T, tokens) * update.scale, update.b.T)
         return x
 
     def hidden_states(
