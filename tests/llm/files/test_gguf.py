@@ -140,6 +140,18 @@ def test_python_values_get_the_types_that_llama_cpp_expects(tmp_path):
     assert [(fields[f"key{i}"].contents(), fields[f"key{i}"].types) for i in range(len(expected))] == expected
 
 
+@pytest.mark.parametrize(
+    "odd", ["é", "", "\0", "a\0\0b", "\1" + "\0" * 7 + "a", "a" * 256, "a" * 65536], ids=len
+)
+@pytest.mark.parametrize("at", [0, 100, 4095, 4096, 8999])
+def test_long_array_with_one_odd_string(tmp_path, odd, at):
+    strings = [f"Ġ{index}" for index in range(9000)]
+    strings[at] = odd
+    metadata = {"strings": strings, "after": ["x"] * 3}
+    write_gguf(tmp_path / "a.gguf", metadata, [])
+    assert read_gguf(tmp_path / "a.gguf").metadata == metadata
+
+
 def test_strings_that_are_not_utf8_survive(tmp_path):
     write_gguf(tmp_path / "a.gguf", {"one": "<?>", "many": ["<?>"]}, [])
     raw = (tmp_path / "a.gguf").read_bytes().replace(b"<?>", b"<\xff>")

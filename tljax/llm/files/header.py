@@ -1,7 +1,6 @@
 """The values in a GGUF header, and a cursor that reads them within limits."""
 
 import mmap
-import struct
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +25,8 @@ NUMBER_TYPES = {
     if name
 }
 _PLAIN_PYTHON = (np.uint32, np.float32, np.bool_)
-_LENGTH = struct.Struct("<Q")
+_BATCH = 4096
+_WINDOW_BYTES_PER_STRING = 40  # ample for tokens and merges
 
 
 def padding(position: int, alignment: int) -> int:
@@ -50,14 +50,11 @@ class Cursor:
         if count > limit:
             raise self.corrupt(f"it claims {count:,} {what}, and the limit is {limit:,}")
 
-    def _past_end(self, needed: int) -> ValueError:
-        self.check_count(needed, MAX_HEADER_BYTES, "bytes of metadata")
-        return truncated(self.path, needed, len(self._data))
-
     def take(self, nbytes: int) -> bytes:
         start, self.position = self.position, self.position + nbytes
         if self.position > self._end:
-            raise self._past_end(self.position)
+            self.check_count(self.position, MAX_HEADER_BYTES, "bytes of metadata")
+            raise truncated(self.path, self.position, len(self._data))
         return self._data[start : self.position]
 
     def u32(self) -> int:
@@ -87,14 +84,30 @@ class Cursor:
     def _strings(self, count: int) -> list[str]:
         self.check_count(count, self._strings_left, "strings")
         self._strings_left -= count
-        # A vocabulary has up to half a million strings, so this is `string` with the calls taken out.
-        data, position, end, length_at = self._data, self.position, self._end, _LENGTH.unpack_from
-        strings = []
-        for _ in range(count):
-            start = position + 8
-            position = start + length_at(data, position)[0] if start <= end else start
-            if position > end:
-                raise self._past_end(position)
-            strings.append(data[start:position].decode("utf-8", "surrogateescape"))
-        self.position = position
+        strings: list[str] = []
+        while batch := min(count - len(strings), _BATCH):
+            strings += self._plain_strings(batch) or [self.string() for _ in range(batch)]
         return strings
+
+    def _plain_strings(self, count: int) -> list[str] | None:
+        """Read strings in bulk, since a vocabulary has up to half a million. None unless all are plain.
+
+        Plain text is not empty and has no zero byte, so it starts where the high zeros of its length end.
+        That guess is then checked against the lengths themselves.
+        """
+        stop = min(self._end, self.position + count * _WINDOW_BYTES_PER_STRING)
+        window = np.frombuffer(self._data[self.position : stop], np.uint8).copy()
+        zero = window == 0
+        starts = np.flatnonzero(zero[:-2] & zero[1:-1] & ~zero[2:])[:count] + 2
+        if len(starts) < count or starts[0] != 8:
+            return None
+        length_bytes = starts[:, None] + np.arange(-8, 0)
+        lengths = window[length_bytes].view("<i8").ravel()
+        end = int(starts[-1]) + int(lengths[-1])
+        if (np.diff(starts) - 8 != lengths[:-1]).any() or not starts[-1] < end <= len(window):
+            return None
+        window[length_bytes] = 0
+        if np.count_nonzero(window[:end]) != end - 8 * count:
+            return None
+        self.position += end
+        return window[8:end].tobytes().decode("utf-8", "surrogateescape").split("\0" * 8)
