@@ -12,10 +12,10 @@ from typing import NoReturn
 import jax
 
 import tljax
-from tljax.cli import bench, generate, inspect, perplexity, quantize
+from tljax.cli import bench, finetune, generate, inspect, perplexity, quantize
 from tljax.cli.shared import say
 
-_COMMANDS = (generate, quantize, perplexity, bench, inspect)
+_COMMANDS = (generate, quantize, perplexity, finetune, bench, inspect)
 
 
 class _Parser(argparse.ArgumentParser):

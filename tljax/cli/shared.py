@@ -10,7 +10,8 @@ import tljax
 from tljax.llm import Config, Model, Tokenizer
 from tljax.llm.files import open_model
 from tljax.llm.loading import read_model
-from tljax.llm.low_rank import Adapter
+from tljax.llm.lora.adapter_file import read_adapter
+from tljax.llm.low_rank import Adapter, targets_among
 from tljax.quant.matmul import ACTIVATIONS
 
 
@@ -38,10 +39,14 @@ class OpenedModel:
     def __init__(self, args: argparse.Namespace) -> None:
         self._args, self._file = args, open_model(args.model)
         self.config, self.tokenizer = Config.from_file(self._file), Tokenizer.from_file(self._file)
+        self._adapter = None
+        if args.lora is not None:
+            self._adapter = read_adapter(
+                args.lora, self.config.architecture, targets_among(self._file.tensors)
+            )
 
     def load(self) -> tuple[Model, Adapter | None]:
         activations = self._args.activations or ("int8" if jax.default_backend() == "cpu" else "f32")
         model = read_model(self._file, self.config, activations)
-        adapter = None
         say(f"kernel: {tljax.kernel_name()}, {activations} activations")
-        return model, adapter
+        return model, self._adapter

@@ -1,5 +1,6 @@
 """Language models from GGUF files and checkpoints, with their weights still packed."""
 
+from tljax.llm import lora
 from tljax.llm.config import Config
 from tljax.llm.convert import quantize_file
 from tljax.llm.evaluation import perplexity
@@ -17,6 +18,7 @@ __all__ = [
     "Tokenizer",
     "generate",
     "load",
+    "lora",
     "perplexity",
     "quantize_file",
     "stream",

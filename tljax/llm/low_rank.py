@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
-from tljax import ops
+from tljax.ops._rule import Gradients, apply_rule
 
 
 @jax.tree_util.register_dataclass
@@ -20,7 +21,25 @@ class LowRank:
     scale: float = field(default=1.0, metadata={"static": True})
 
     def __call__(self, x: Array) -> Array:
-        return ops.matmul(ops.matmul(x, self.a.T) * self.scale, self.b.T)
+        return _through(x, self.a, self.b, self.scale)
+
+
+def _through(x: Array, a: Array, b: Array, scale: float) -> Array:
+    """`scale · x @ a.T @ b.T`. The gradients transpose only what is narrow, sparing copies of x and g."""
+
+    def forward(x: Array, a: Array, b: Array) -> tuple[Array, tuple[Array, ...]]:
+        narrow = jnp.tensordot(x, a.T, 1) * scale
+        return jnp.tensordot(narrow, b.T, 1), (x, a, b, narrow)
+
+    def backward(saved: tuple[Array, ...], g: Array) -> Gradients:
+        x, a, b, narrow = saved
+        back = jnp.tensordot(g, b, 1) * scale
+        by_a, by_b = (
+            jnp.tensordot(jnp.moveaxis(u, -1, 0), v, x.ndim - 1) for u, v in ((back, x), (narrow, g))
+        )
+        return jnp.tensordot(back, a, 1), by_a, by_b.T
+
+    return apply_rule(forward, backward, x, a, b)
 
 
 # Updates by the weight's name in the file, without ".weight": "blk.0.attn_q", "output" or "token_embd".

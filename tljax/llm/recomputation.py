@@ -24,7 +24,7 @@ def recomputed(function: Callable[..., Array], x: Array, *others: Any, keep_prod
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _in_order(function: Callable[..., Array], *arguments: Any) -> Array:
-    """`jax.checkpoint` alone saves nothing on a CPU, where XLA drops its barriers and merges the two passes."""
+    """`jax.checkpoint` alone saves nothing on a CPU: XLA drops its barriers and merges the two passes."""
     return function(*arguments)
 
 

@@ -1,0 +1,137 @@
+"""Train a LoRA adapter through the packed weights."""
+
+import argparse
+import dataclasses
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax
+
+import tljax
+from tljax._extras import require
+from tljax.cli.shared import at_least, say
+from tljax.llm.lora import parallel
+from tljax.llm.lora.options import SCHEDULES, Options
+from tljax.llm.lora.plan import Plan
+from tljax.llm.lora.training import Metrics, Run
+from tljax.quant.matmul import ACTIVATIONS
+
+_DEFAULTS = dataclasses.asdict(Options())
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+
+    def option(name: str, help: str, to: Any = parser, **how: Any) -> None:
+        """A field of Options. It stays None unless given, so that a resumed run can keep its own value."""
+        default = _DEFAULTS[name.replace("-", "_")]
+        shown = "" if default is None or isinstance(default, tuple) else f" ({default})"
+        to.add_argument(f"--{name}", help=help + shown, **how)
+
+    def count(name: str, help: str, least: int = 1, to: Any = parser) -> None:
+        option(name, help, to, type=at_least(least), metavar="N")
+
+    add("data", type=_path, metavar="DATA", help="JSON Lines, a JSON array or plain text")
+    add("-o", "--output", type=_path, required=True, metavar="ADAPTER.gguf", help="the adapter to write")
+    start, length, held_out = (parser.add_mutually_exclusive_group() for _ in range(3))
+    start.add_argument(
+        "--resume", action="store_true", help="continue from the checkpoint beside the adapter"
+    )
+    start.add_argument("--overwrite", action="store_true", help="start again although there is a checkpoint")
+    count("steps", "optimizer steps in all", to=length)
+    count("epochs", "passes over the data, without --steps", to=length)
+    count("rank", "the rank of each update")
+    option("alpha", "updates are scaled by alpha / rank (twice the rank)", type=float)
+    option("targets", "matrices to adapt (all linear layers)", type=_names, metavar="attn_q,attn_v")
+    option("lr", "Adam's learning rate", type=float)
+    count("warmup", "steps in which the rate rises", least=0)
+    option("schedule", "how the rate falls after that", choices=SCHEDULES)
+    count("batch-size", "examples at a time, over all devices")
+    count("accumulate", "batches in a step")
+    count("max-length", "tokens kept of an example", least=2)
+    count("held-out", "examples kept out of training (5%%, at most 32)", least=0, to=held_out)
+    held_out.add_argument(
+        "--held-out-data", type=_path, metavar="FILE", help="a file to use instead of those"
+    )
+    count("eval-every", "steps between held-out losses")
+    count("save-every", "steps between checkpoints")
+    count("seed", "decides the first adapter and the order of examples", least=0)
+    option("remat", "compute layers twice to save memory (when large)", action=argparse.BooleanOptionalAction)
+    option("activations", "int8 makes the forward pass faster on a CPU", choices=ACTIVATIONS)
+    add("--coordinator", metavar="HOST:PORT", help="where process 0 of a run on several hosts listens")
+    add("--processes", type=at_least(1), metavar="N", help="how many take part")
+    add("--process-id", type=at_least(0), metavar="I", help="which of them this is, from 0")
+
+
+def run(args: argparse.Namespace) -> None:
+    cluster = (args.coordinator, args.processes, args.process_id)
+    if 0 < cluster.count(None) < len(cluster):
+        raise ValueError("a run on several hosts needs all of --coordinator, --processes and --process-id")
+    tell = _ignore if args.process_id else say
+    chosen = {name: value for name, value in vars(args).items() if name in _DEFAULTS and value is not None}
+    how = {name: getattr(args, name) for name in ("held_out_data", "resume", "overwrite")}
+    plan = Plan(args.model, args.data, args.output, chosen, say=tell, **how)
+    tell(f"training on {len(plan.examples):,} examples, holding out {len(plan.held_out):,}")
+    if args.coordinator is not None:
+        say(f"waiting for all {args.processes} processes to reach {args.coordinator}")
+        parallel.connect(*cluster)
+    devices = jax.devices()
+    training = Run(plan, devices)
+    tell(f"kernel: {tljax.kernel_name()}, {plan.options.activations} activations, devices: {len(devices)}")
+    try:
+        with _noting_signals() as interrupted, _progress(plan, shown=not args.process_id) as report:
+            training.train(report, interrupted)
+    except KeyboardInterrupt:
+        tell(f"saved step {training.good_step:,} in {plan.outputs.checkpoint}; continue with --resume")
+        raise
+    tell(f"wrote {plan.outputs.adapter}, with metrics in {plan.outputs.metrics}")
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(text.replace(",", " ").split())
+
+
+def _ignore(_: object) -> None:
+    """Only the first process speaks."""
+
+
+@contextmanager
+def _progress(plan: Plan, shown: bool) -> Iterator[Callable[[Metrics], None]]:
+    def report(metrics: Metrics) -> None:
+        if "loss" in metrics:
+            figures = f"loss {metrics['loss']:.4f}, {metrics['tokens_per_second']:,.0f} tokens/s"
+            bar.set_postfix_str(figures, refresh=False)
+            bar.update()
+        else:
+            bar.write(f"step {metrics['step']}: held-out loss {metrics['held_out_loss']:.4f}")
+
+    steps = {"total": plan.steps, "initial": plan.first_step, "unit": "step"}
+    with require("tqdm").tqdm(postfix="compiling", disable=not shown, **steps) as bar:
+        yield report if shown else _ignore
+
+
+@contextmanager
+def _noting_signals() -> Iterator[Callable[[], bool]]:
+    """Tells whether Ctrl-C or SIGTERM came, so that processes stop together. A second stops at once."""
+    noted = threading.Event()
+
+    def note(*_: object) -> None:
+        if noted.is_set():
+            raise KeyboardInterrupt
+        noted.set()
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    earlier = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield noted.is_set
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler or signal.SIG_DFL)

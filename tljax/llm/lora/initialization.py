@@ -1,0 +1,73 @@
+"""New adapters, and the choice of the weights that they update."""
+
+import functools
+import math
+from collections.abc import Iterable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from tljax.llm.low_rank import LowRank, Targets
+from tljax.llm.model import Model, targets_of
+
+LINEAR_LAYERS = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
+MOST_RANK = 1024
+
+
+def init(
+    model: Model,
+    key: Array,
+    rank: int = 8,
+    alpha: float | None = None,
+    targets: str | Iterable[str] = LINEAR_LAYERS,
+) -> dict[str, LowRank]:
+    """An adapter that changes nothing yet: each `a` is random and each `b` is zero.
+
+    Updates are scaled by `alpha / rank`, and `alpha` defaults to twice the rank. A target is a matrix of
+    every layer ("attn_q") or of one ("blk.0.attn_q"), or "token_embd" or "output" where those are not tied.
+    """
+    scale = checked_alpha(rank, alpha) / rank
+    chosen = choose_targets(targets_of(model), targets)
+    # A token is a one-hot input, so only one column of the embedding's `a` acts at a time.
+    fan_in = {name: 1 if name == "token_embd" else k for name, (_, k) in chosen.items()}
+    return {
+        name: LowRank(*_factors(key, index, rank, shape, fan_in[name] ** -0.5), scale)
+        for index, (name, shape) in enumerate(chosen.items())
+    }
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _factors(key: Array, index: int, rank: int, shape: tuple[int, int], bound: float) -> tuple[Array, Array]:
+    a = jax.random.uniform(jax.random.fold_in(key, index), (rank, shape[1]), jnp.float32, -bound, bound)
+    return a, jnp.zeros((shape[0], rank), jnp.float32)
+
+
+def checked_alpha(rank: int, alpha: float | None) -> float:
+    if not 1 <= rank <= MOST_RANK or rank % 1:
+        raise ValueError(f"the rank must be a whole number from 1 to {MOST_RANK:,}, got {rank}")
+    if alpha is not None and not 0 < alpha < math.inf:
+        raise ValueError(f"alpha must be above 0, got {alpha}")
+    return float(2 * rank if alpha is None else alpha)
+
+
+def choose_targets(available: Targets, wanted: str | Iterable[str]) -> Targets:
+    """The targets that `wanted` names, sorted. Any that llama.cpp could not load is refused."""
+    chosen: set[str] = set()
+    for target in [wanted] if isinstance(wanted, str) else wanted:
+        found = {name for name in available if target in (name, name.rpartition(".")[2])}
+        if not found and target in ("token_embd", "output"):
+            raise ValueError(
+                f"{target} cannot be a target: this model ties its head to its embedding, "
+                "and llama.cpp cannot apply an adapter to either"
+            )
+        if not found:
+            stems = ", ".join(sorted({name.rpartition(".")[2] for name in available}))
+            raise ValueError(
+                f"{target!r} is not a matrix that llama.cpp can adapt in this model; "
+                f"the targets are {stems}, or one layer's, such as blk.0.attn_q"
+            )
+        chosen |= found
+    if not chosen:
+        raise ValueError("an adapter needs at least one target")
+    return {name: available[name] for name in sorted(chosen)}

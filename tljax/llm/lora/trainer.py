@@ -1,0 +1,90 @@
+"""The compiled programs of a run: the gradient, the held-out loss and the optimizer's update."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+
+from tljax._extras import require
+from tljax.llm.config import Config
+from tljax.llm.lora import parallel
+from tljax.llm.lora.batches import Batch
+from tljax.llm.lora.checkpoint import State
+from tljax.llm.lora.objective import loss
+from tljax.llm.lora.parallel import AXIS, BY_ROWS, WHOLE
+from tljax.llm.low_rank import Adapter
+from tljax.llm.model import Model
+
+_MOST_GRADIENT_NORM = 1.0
+# Without a choice by the user, layers are rematerialised once their products would take more than this.
+_MOST_KEPT_BYTES = 1 << 30
+
+
+class Trainer:
+    """Works on the adapter as one vector, which makes one all-reduce and a small optimizer to compile."""
+
+    def __init__(self, model: Model, adapter: Adapter, devices: Sequence[Any], remat: bool | None) -> None:
+        self.mesh, self._remat = parallel.mesh_of(devices), remat
+        self.model = parallel.replicate(model, self.mesh)
+        parameters = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(adapter)])
+        self.initial = State(parameters, np.zeros_like(parameters), np.zeros_like(parameters))
+        self.unravel = ravel_pytree(adapter)[1]
+        self.summed_loss, self.summed_gradient = map(self._over_devices, (False, True))
+
+    def gradient(self, state: State, batches: Iterable[Batch]) -> tuple[float, float, Array]:
+        """The mean loss over all the batches' labelled tokens, and its gradient's norm and value."""
+        (mean, gradient), norm = _with_norm(*self._accumulate(self.summed_gradient, state, batches))
+        return float(mean), float(norm), gradient
+
+    def evaluate(self, state: State, batches: Iterable[Batch]) -> float:
+        total, count = self._accumulate(self.summed_loss, state, batches)
+        return float(total) / count
+
+    def _accumulate(self, summed: Any, state: State, batches: Iterable[Batch]) -> tuple[Any, int]:
+        totals, count = None, 0
+        for batch in batches:
+            sums = summed(state.parameters, self.model, parallel.split_rows(batch, self.mesh))
+            # Waiting keeps a single batch in memory, and collectives in the same order in every process.
+            totals = jax.block_until_ready(sums if totals is None else jax.tree.map(jnp.add, totals, sums))
+            count += int(batch.mask[:, 1:].sum())
+        return totals, count
+
+    def _over_devices(self, differentiate: bool) -> Any:
+        def on_device(parameters: Array, model: Model, batch: Batch) -> Any:
+            remat = needs_remat(model.config, batch.tokens.size) if self._remat is None else self._remat
+
+            def total(parameters: Array) -> Array:
+                return loss(self.unravel(parameters), model, *batch, remat=remat) * batch.mask[:, 1:].sum()
+
+            # As each device's own copy, the adapter is summed once at the end, and not matrix by matrix.
+            own = lax.pcast(parameters, AXIS, to="varying")
+            return lax.psum((jax.value_and_grad(total) if differentiate else total)(own), AXIS)
+
+        return jax.jit(
+            jax.shard_map(on_device, mesh=self.mesh, in_specs=(WHOLE, WHOLE, BY_ROWS), out_specs=WHOLE)
+        )
+
+
+def needs_remat(config: Config, tokens: int) -> bool:
+    per_token = 2 * (config.width + config.ffn_width) + (config.heads + 2 * config.kv_heads) * config.head_dim
+    return 4 * per_token * config.layers * tokens > _MOST_KEPT_BYTES
+
+
+@jax.jit
+def _with_norm(totals: tuple[Array, Array], count: int) -> tuple[tuple[Array, Array], Array]:
+    return (totals[0] / count, totals[1] / count), jnp.linalg.norm(totals[1] / count)
+
+
+@functools.partial(jax.jit, donate_argnames="gradient")
+def updated(state: State, gradient: Array, done: int, rate: float) -> State:
+    """One step of Adam, after `done` others, on the clipped gradient."""
+    optax = require("optax")
+    clipped, _ = optax.clip_by_global_norm(_MOST_GRADIENT_NORM).update(gradient, optax.EmptyState())
+    moments = optax.ScaleByAdamState(jnp.int32(done), state.mean, state.variance)
+    direction, moments = optax.scale_by_adam().update(clipped, moments)
+    return State(state.parameters - rate * direction, moments.mu, moments.nu)

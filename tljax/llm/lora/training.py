@@ -1,0 +1,109 @@
+"""The training loop."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+
+from tljax.llm.loading import read_model
+from tljax.llm.lora import batches, parallel
+from tljax.llm.lora.adapter_file import save
+from tljax.llm.lora.checkpoint import Checkpoint, State, write_checkpoint
+from tljax.llm.lora.examples import Example
+from tljax.llm.lora.initialization import init
+from tljax.llm.lora.plan import Plan
+from tljax.llm.lora.trainer import Trainer, updated
+
+Metrics = dict[str, float]
+
+
+class Run:
+    """Carries out a plan. Every process trains, and the first one writes the files.
+
+    A state is good, and fit for a checkpoint, once a finite loss has been computed from it.
+    """
+
+    def __init__(self, plan: Plan, devices: Sequence[Any]) -> None:
+        self._plan, options = plan, plan.options
+        self._leads = jax.process_index() == 0
+        shared = (plan.identity, plan.first_step, plan.steps, repr(options))
+        if not parallel.same_in_all_processes(shared):
+            raise ValueError("the processes of a run need the same model, data, options and checkpoint")
+        model = read_model(plan.file, plan.config, options.activations)
+        adapter = init(model, jax.random.key(options.seed), options.rank, options.alpha, plan.targets)
+        self._trainer = Trainer(model, adapter, devices, options.remat)
+        start = plan.resumed.state if plan.resumed else self._trainer.initial
+        self.good_step, self._good = plan.first_step, parallel.replicate(start, self._trainer.mesh)
+        self._saved_step = plan.first_step if plan.resumed else None
+
+    def train(self, report: Callable[[Metrics], object], interrupted: Callable[[], bool]) -> None:
+        """Train, and write the adapter. However it ends, the last good state is left in the checkpoint.
+
+        `report` gets each line of metrics. KeyboardInterrupt is raised after a step if `interrupted()`.
+        """
+        if self._leads:
+            self._save_checkpoint()
+            self._plan.outputs.rewind_metrics(self.good_step)
+        try:
+            for metrics in self._steps(interrupted):
+                if self._leads:
+                    self._plan.outputs.log(metrics)
+                report(metrics)
+        finally:
+            self._save_checkpoint()
+        if self._leads:
+            adapter = self._trainer.unravel(parallel.to_host(self._good.parameters))
+            save(self._plan.outputs.adapter, adapter, self._trainer.model)
+
+    def _steps(self, interrupted: Callable[[], bool]) -> Iterator[Metrics]:
+        plan, options, state = self._plan, self._plan.options, self._good
+        order = batches.step_order(
+            plan.examples, plan.buckets, options.examples_per_step, options.seed, plan.first_step
+        )
+        if plan.held_out and plan.first_step == 0:
+            yield {"step": 0, "held_out_loss": self._held_out_loss(state)}
+        for done, examples in zip(range(plan.first_step, plan.steps), order, strict=False):
+            started = time.perf_counter()
+            loss, norm, gradient = self._trainer.gradient(state, self._padded(examples))
+            self._check_finite(loss + norm)
+            self.good_step, self._good = done, state
+            if parallel.in_any_process(interrupted()):
+                raise KeyboardInterrupt
+            if done % options.save_every == 0:
+                self._save_checkpoint()
+            step, rate = done + 1, options.rate_at(done, plan.steps)
+            state = jax.block_until_ready(updated(state, gradient, done, rate))
+            tokens = sum(len(example.tokens) for example in examples)
+            speed = {"tokens": tokens, "tokens_per_second": tokens / (time.perf_counter() - started)}
+            yield {"step": step, "loss": loss, "gradient_norm": norm, "lr": rate, **speed}
+            if plan.held_out and (step % options.eval_every == 0 or step == plan.steps):
+                yield {"step": step, "held_out_loss": self._held_out_loss(state)}
+                self.good_step, self._good = step, state
+            elif step == plan.steps:
+                self._check_finite(self._trainer.gradient(state, self._padded(examples[-1:]))[0])
+                self.good_step, self._good = step, state
+
+    def _padded(self, examples: Sequence[Example]) -> Iterator[batches.Batch]:
+        return batches.padded(examples, self._plan.buckets, self._plan.batch_size, self._trainer.mesh.size)
+
+    def _held_out_loss(self, state: State) -> float:
+        return self._check_finite(self._trainer.evaluate(state, self._padded(self._plan.held_out)))
+
+    def _check_finite(self, value: float) -> float:
+        if not math.isfinite(value):
+            raise FloatingPointError(
+                f"the loss or its gradient became NaN or infinite; {self._plan.outputs.checkpoint} keeps "
+                f"the last good state, of step {self.good_step:,}: resume with a lower --lr"
+            )
+        return value
+
+    def _save_checkpoint(self) -> None:
+        plan = self._plan
+        if self._leads and self._saved_step != self.good_step:
+            state = parallel.to_host(self._good)
+            write_checkpoint(
+                plan.outputs.checkpoint, Checkpoint(self.good_step, state, plan.options, plan.identity)
+            )
+            self._saved_step = self.good_step
