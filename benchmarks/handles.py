@@ -87,7 +87,7 @@ def training_rows(name: str, batch: int, inputs: int, hidden: int, classes: int)
         pure_step(*problem),
         torch_step(*problem),
     ]
-    # All four must be doing the same work. The eager backward compiles on its second run.
+    # All four must be doing the same work.
     losses = [[step() for _ in range(3)] for step in steps]
     np.testing.assert_allclose(losses, [losses[-1]] * len(steps), rtol=1e-3)
     eager, compiled, pure, torch = (1e6 * each for each in race(*steps, rounds=11, repeats=200))

@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -267,3 +268,10 @@ def test_outside_cases(shared_cases):
     with ffi.strict():
         for case in cases:
             check_outside_case(case)
+
+
+def test_the_manual_maps_every_function_to_a_pure_op():
+    manual = (Path(__file__).parents[2] / "docs" / "handles.md").read_text(encoding="utf-8")
+    section = manual.split("## From flat functions to pure ops")[1].split("\n## ")[0]
+    first_column = "".join(re.findall(r"^\|(.*?)\|", section, re.MULTILINE))
+    assert sorted(re.findall(r"`(\w+)`", first_column)) == sorted([*CASES, *CALLED_FOR_EFFECT])

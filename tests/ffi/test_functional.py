@@ -66,3 +66,8 @@ def test_changing_a_captured_handle_is_refused(change):
     with pytest.raises(ValueError, match="not pure"):
         ffi.functional(lambda: change(w))()
     assert repr(w) == "Handle([1.], shape=(1,), f32, leaf)"
+
+
+def test_greedy_sampling_and_idle_dropout_need_no_key():
+    f = ffi.functional(lambda x: ffi.tl_cuda_sample(ffi.tl_cuda_dropout(x, 0.0, True), 0.0, 0.9))
+    assert f(X) == 3

@@ -8,7 +8,7 @@ import pytest
 
 import tljax as tl
 from tljax import ffi
-from tljax.ffi import cell, table
+from tljax.ffi import cell, table, tape
 
 # name: (the flat function's extra arguments, the pure op, its number of operands)
 STEPS = {
@@ -54,7 +54,8 @@ def run_pure(program, leaves):
 @pytest.mark.parametrize(
     "seed", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 50))]
 )
-def test_random_programs_give_the_gradients_of_the_pure_ops(seed):
+def test_random_programs_give_the_gradients_of_the_pure_ops(seed, monkeypatch):
+    monkeypatch.setattr(tape, "MAX_NEW_PLANS", 0)
     program, arrays = random_program(seed), list(np.random.default_rng(seed).uniform(-1, 1, (3, 3, 3)))
     expected = jax.jit(jax.grad(lambda leaves: run_pure(program, leaves)))(arrays)
     leaves = [ffi.Handle(each, requires_grad=True) for each in arrays]
@@ -104,13 +105,27 @@ def test_fifty_residuals_are_each_visited_once(pull_backs):
     assert (float(x.grad), len(pull_backs)) == (2.0**50, 50)
 
 
-def test_a_repeating_tape_goes_backward_as_one_program(pull_backs):
+@pytest.mark.parametrize(("earlier_new_tapes", "visits"), [(0, 3), (tape.MAX_NEW_PLANS, 6)])
+def test_a_tape_is_traced_once_and_first_run_by_node_only_if_tapes_do_not_repeat(
+    earlier_new_tapes, visits, pull_backs, monkeypatch
+):
+    tape._fused.cache_clear()
+    monkeypatch.setattr(tape._Fused, "new_in_a_row", earlier_new_tapes)
     x = leaf(1.0, 2.0, 3.0, 4.0, 5.0)
     for scale in (1.0, 2.0, 3.0, 4.0):
         x.zero_grad()
         (-(x + x) * scale + x + x).backward()
         np.testing.assert_array_equal(x.grad, 2 - 2 * scale)
-    assert len(pull_backs) == 2 * 3  # Run once, and traced once.
+    assert len(pull_backs) == visits
+
+
+def test_a_rerun_gives_the_same_bits(monkeypatch):
+    monkeypatch.setattr(tape._Fused, "new_in_a_row", 0)
+    data = np.random.default_rng(0).standard_normal((3, 3))
+    runs = [ffi.Handle(data, requires_grad=True) for _ in range(2)]
+    for x in runs:
+        ffi.tl_cuda_tanh(x * x + ffi.tl_cuda_sin(x) * x).backward()
+    np.testing.assert_array_equal(runs[0].grad, runs[1].grad)
 
 
 def test_going_through_a_freed_graph_fails_and_changes_nothing():

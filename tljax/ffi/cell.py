@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from jax.extend.core import take_current_trace
+from jax.core import eval_context
 
 from tljax.ffi import tape
 from tljax.ffi.failure import HandleError, NullHandle
@@ -22,17 +22,21 @@ if TYPE_CHECKING:
     from tljax.ffi.handle import Handle
 
 
+Signature = tuple[tuple[int, ...], np.dtype]
+
 _refs_lock = threading.Lock()
 
 
 class Cell:
     """A value, where it came from on the tape, and a reference count. `scope` is the trace that owns it."""
 
-    __slots__ = ("origin", "refs", "repacked", "scope", "value")
+    __slots__ = ("origin", "refs", "repacked", "scope", "signature", "value")
 
     def __init__(self, value: Any, origin: Origin, scope: "Scope | None") -> None:
         self.value, self.origin, self.scope = value, origin, scope
         self.refs = 1
+        # Both are derived from the value when first needed.
+        self.signature: Signature | None = None
         self.repacked: QTensor | None = None
 
     @property
@@ -40,7 +44,8 @@ class Cell:
         return self.origin.grad if isinstance(self.origin, Leaf) else None
 
     def assign(self, value: Any, origin: Origin = None) -> None:
-        self.value, self.origin, self.repacked = value, origin, None
+        self.value, self.origin = value, origin
+        self.signature = self.repacked = None
 
     def enable_grad(self) -> None:
         if self.value.dtype != F32:
@@ -84,7 +89,7 @@ class Cell:
             weight = self.scope.packed(self, type, shape) if self.scope else None
             if weight is None:
                 # Bytes that are known are repacked now, even if the caller is being traced.
-                with contextlib.nullcontext() if is_traced(self.value) else take_current_trace():
+                with contextlib.nullcontext() if is_traced(self.value) else eval_context():
                     weight = QTensor.from_bytes(self.value, type, shape)
             self.repacked = weight
         return weight

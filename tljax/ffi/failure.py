@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import jax
-from jax.extend.core import take_current_trace
+from jax.extend.core import find_top_trace
 
 from tljax.ffi.state import thread
 
@@ -51,5 +51,6 @@ def fallible(function: Callable[P, R]) -> Callable[P, R | None]:
 
 
 def _jax_is_tracing() -> bool:
-    with take_current_trace() as current, take_current_trace() as eager:
-        return current is not eager
+    current = find_top_trace(())
+    with jax.core.eval_context():
+        return current is not find_top_trace(())

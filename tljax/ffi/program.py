@@ -28,10 +28,12 @@ def describe(sources: list[Any], slots: dict[Cell, int]) -> list[Any]:
     described: list[Any] = []
     for source in sources:
         if type(source) is Cell:
-            value, origin = source.value, source.origin
+            if source.signature is None:
+                source.signature = (source.value.shape, source.value.dtype)
+            origin = source.origin
             has_grad = type(origin) is Leaf and origin.grad is not None
             slot = slots.setdefault(source, len(slots))
-            described.append((slot, value.shape, value.dtype, type(origin), has_grad))
+            described.append((slot, source.signature, type(origin), has_grad))
         elif isinstance(source, float):
             described.append(float)
         elif isinstance(source, _ARRAYS):
@@ -55,6 +57,7 @@ class Program:
         scope, count = Staging(handles), len(handles)
         self._effects: list[tuple[int, Effect]] = []
         self._results: list[Result] = []
+        self._result_structure: Any = None
 
         def body() -> list[Any]:
             with setting(scope=scope):
@@ -148,7 +151,7 @@ def _stand_in(leaf: Any, slot: int, scope: Staging) -> Any:
 
 
 def _array_argument(array: Any) -> Any:
-    if array.dtype == values.I64 and not jax.config.jax_enable_x64:
+    if array.dtype == values.I64 and jax.dtypes.canonicalize_dtype(values.I64) != values.I64:
         narrowed = np.asarray(array).astype(np.int32)
         if not np.array_equal(narrowed, array):
             raise ValueError("an array argument of ffi.jit has integers past 32 bits; pass it as a Handle")

@@ -59,7 +59,7 @@ class Staging(Scope):
         return self.feed(self.slot(outer), reader, outer)
 
     def feed(self, slot: int, reader: Callable[[Any], Any], source: Any) -> Any:
-        with core.take_current_trace():
+        with jax.core.eval_context():
             example = reader(source)
         self.feeds.append((slot, reader))
         # The step may be inside a transform of its own, but inputs belong to the outermost trace.
@@ -86,8 +86,7 @@ class Staging(Scope):
         """A jitted function from the feeds' values to what `body` returns."""
 
         def traced() -> Any:
-            with core.take_current_trace() as self._trace:
-                pass
+            self._trace = core.find_top_trace(())
             return body()
 
         closed, shapes = jax.make_jaxpr(traced, return_shape=True)()
@@ -99,7 +98,9 @@ class Staging(Scope):
         structure = jax.tree.structure(shapes)
 
         def program(*inputs: Any) -> Any:
-            return structure.unflatten(jax.core.eval_jaxpr(jaxpr, closed.consts, *jax.tree.leaves(inputs)))
+            return jax.tree.unflatten(
+                structure, jax.core.eval_jaxpr(jaxpr, closed.consts, *jax.tree.leaves(inputs))
+            )
 
         program.__name__ = name
         return jax.jit(program)

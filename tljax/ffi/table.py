@@ -63,7 +63,7 @@ ROPE_COS = Op(lambda *settings: ops.rope_tables(*settings)[0])
 ROPE_SIN = Op(lambda *settings: ops.rope_tables(*settings)[1])
 
 ADD, SUB, MUL, REM = (Op(op, exact=True) for op in (ops.add, ops.sub, ops.mul, ops.rem))
-DIV, POW, CLAMP = map(Op, (ops.div, ops.pow, ops.clamp))
+DIV, POW, CLAMP = Op(ops.div), Op(ops.pow), Op(ops.clamp)
 MATMUL = Op(_never_scalar(ops.matmul), exact=True)
 NEG, ABS, RELU = (Op(op, exact=True) for op in (ops.neg, ops.abs, ops.relu))
 SIGMOID, TANH, GELU, SILU = map(Op, (ops.sigmoid, ops.tanh, ops.gelu, ops.silu))
@@ -88,8 +88,8 @@ RESHAPE, TRANSPOSE, CONTIGUOUS = (Op(op, exact=True) for op in (ops.reshape, ops
 NARROW, TRIL, REPEAT = (Op(op, exact=True) for op in (ops.narrow, ops.tril, ops.repeat_interleave))
 CAT = Op(lambda a, b, axis: ops.cat([a, b], axis), exact=True)
 
-CONV2D, MAX_POOL2D, AVG_POOL2D = map(Op, (ops.conv2d, ops.max_pool2d, ops.avg_pool2d))
-LAYER_NORM, RMS_NORM, BATCH_NORM = map(Op, (ops.layer_norm, ops.rms_norm, _batch_norm))
+CONV2D, MAX_POOL2D, AVG_POOL2D = Op(ops.conv2d), Op(ops.max_pool2d), Op(ops.avg_pool2d)
+LAYER_NORM, RMS_NORM, BATCH_NORM = Op(ops.layer_norm), Op(ops.rms_norm), Op(_batch_norm)
 RUNNING_MEAN = Op(lambda *arguments: ops.batch_norm(*arguments)[1])
 RUNNING_VAR = Op(lambda *arguments: ops.batch_norm(*arguments)[2])
 DROPOUT = Op(

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,8 +14,10 @@ from tljax import ops
 from tljax.ffi.op import Op, Transfer
 from tljax.ffi.values import is_traced
 
-# Past this many nodes, compiling the backward pass as one program costs more than it can save.
-MAX_FUSED_NODES = 512
+# A longer tape goes backward node by node, since compiling it whole would take seconds.
+MAX_FUSED_NODES = 128
+# After this many tapes in a row of a structure not seen before, only those that repeat are compiled whole.
+MAX_NEW_PLANS = 8
 
 _serials = itertools.count()
 
@@ -59,7 +61,7 @@ def backward(root: Leaf | Node | Boundary, value: Array) -> None:
     plan, leaves = _plan(nodes)
     arrays = (value, [node.operands for node in nodes], [leaf.grad for leaf in leaves])
     fusable = len(plan) <= MAX_FUSED_NODES and not is_traced(value)
-    grads = _sweeper(plan)(*arrays) if fusable else _sweep(plan, *arrays)
+    grads = _fused(plan)(*arrays) if fusable else _sweep(plan, *arrays)
     for leaf, grad in zip(leaves, grads, strict=True):
         leaf.grad = grad
     for node in nodes:
@@ -114,16 +116,21 @@ def _add(total: Array | None, part: Array) -> Array:
     return part if total is None else ops.add(total, part)
 
 
-class _Sweeper:
-    """Runs a plan node by node the first time, and as one program once it has proved to repeat."""
+class _Fused:
+    """A plan's sweep as one program, which saves a dispatch for each node once it has been compiled."""
+
+    new_in_a_row = 0
 
     def __init__(self, plan: Plan) -> None:
-        self._next: Callable[..., list[Any]] = functools.partial(_sweep, plan)
-        self._later = self._next if any(isinstance(op, Transfer) for op, *_ in plan) else jax.jit(self._next)
+        self._by_node = functools.partial(_sweep, plan)
+        crosses_devices = any(isinstance(op, Transfer) for op, *_ in plan)
+        self._program = self._by_node if crosses_devices else jax.jit(self._by_node)
+        self._new = True
 
-    def __call__(self, *arguments: Any) -> list[Any]:
-        sweep, self._next = self._next, self._later
-        return sweep(*arguments)
+    def __call__(self, *arrays: Any) -> list[Any]:
+        _Fused.new_in_a_row = _Fused.new_in_a_row + 1 if self._new else 0
+        self._new = False
+        return (self._program if _Fused.new_in_a_row <= MAX_NEW_PLANS else self._by_node)(*arrays)
 
 
-_sweeper = functools.lru_cache(maxsize=128)(_Sweeper)
+_fused = functools.lru_cache(maxsize=128)(_Fused)

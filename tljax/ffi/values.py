@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import take_current_trace
 
 F32, I64, U8 = np.dtype(np.float32), np.dtype(np.int64), np.dtype(np.uint8)
 MAX_ELEMENTS = 2**31 - 1
@@ -76,7 +75,7 @@ def from_data(data: Any, dtype: np.dtype | None = None) -> Value:
         return array
     host = np.asarray(array)
     if dtype != F32 and host.size and host.dtype != dtype:
-        limits = np.iinfo(dtype)
+        limits = np.iinfo(dtype.name)
         if not limits.min <= host.min().item() <= host.max().item() <= limits.max:
             raise ValueError(f"values from {host.min()} to {host.max()} do not fit {dtype}")
     copy = host.astype(dtype, order="C")
@@ -93,7 +92,7 @@ def scalar(number: float) -> Array:
 
 @functools.lru_cache(maxsize=256)
 def _device_scalar(number: float, _sign_of_zero: float) -> Array:
-    with take_current_trace():
+    with jax.core.eval_context():
         return _to_device(number)
 
 

@@ -61,7 +61,7 @@ class Node:
     def evaluate(self, *operands: Any) -> Any:
         values = dict(zip(self.operands, operands, strict=True))
         filled = (values[each] if isinstance(each, Tensor) else each for each in self._arguments)
-        args, kwargs = self._structure.unflatten(filled)
+        args, kwargs = jax.tree.unflatten(self._structure, filled)
         # A weak type would promote one way inside a run of nodes, and another way across two runs.
         return jax.tree.map(_strongly_typed, self._op(*args, **kwargs))
 
@@ -123,7 +123,7 @@ def apply(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         Tensor(_describe(leaf), f"{node.name}#{node.serial}{suffix}", node)
         for leaf, suffix in zip(leaves, suffixes, strict=True)
     )
-    return structure.unflatten(node.results)
+    return jax.tree.unflatten(structure, node.results)
 
 
 def mul_mat(a: Any, b: Any, *, activations: str = "f32") -> Tensor:

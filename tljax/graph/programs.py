@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.sharding import SingleDeviceSharding
 
 from tljax.graph.devices import Backend
 from tljax.graph.nodes import Graph, Node, Tensor, is_packed
@@ -29,7 +28,7 @@ class Program:
                 values.update(zip(node.results, jax.tree.leaves(results, is_packed), strict=True))
             return [values[each] for each in self.outputs]
 
-        here = SingleDeviceSharding(backend.device)
+        here = jax.sharding.make_single_device_sharding(backend.device)
         placed = jax.jit(run, in_shardings=here, out_shardings=here)
         self.run = placed.lower(*(each._abstract for each in self.inputs)).compile()
 

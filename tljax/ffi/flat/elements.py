@@ -54,7 +54,8 @@ def tl_cuda_get_f32(t: Handle | None, idx: int) -> float:
     position = _position(value, idx)
     if values.is_traced(value):
         return _traced_element(values.as_f32(value), position)
-    return float(np.float32(values.to_numpy(value).flat[position]))
+    element = values.to_numpy(value).item(position)
+    return element if type(element) is float else float(np.float32(element))
 
 
 def tl_cuda_get_i64(t: Handle | None, idx: int) -> int:
@@ -63,7 +64,7 @@ def tl_cuda_get_i64(t: Handle | None, idx: int) -> int:
     position = _position(value, idx)
     if values.is_traced(value):
         return _traced_element(compute(table.TO_I64, (t,)), position)
-    element, limits = values.to_numpy(value).flat[position].item(), np.iinfo(I64)
+    element, limits = values.to_numpy(value).item(position), np.iinfo(I64)
     return 0 if math.isnan(element) else int(min(max(element, limits.min), limits.max))
 
 

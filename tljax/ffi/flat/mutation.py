@@ -88,9 +88,8 @@ def tl_cuda_apply_rope(
 
     Under `ffi.jit`, a `pos` passed as an array does not recompile. Off the tables it then gives NaN.
     """
-    position = (
-        pos if isinstance(pos, jax.core.Tracer) else _checked_position((q, k), cos, operator.index(pos))
-    )
+    traced = isinstance(pos, jax.core.Tracer)
+    position = pos if traced else _checked_position((q, k), cos, operator.index(pos))
     turned = [compute(table.ROPE, (each, cos, sin, Constant(position))) for each in (q, k)]
     for each, value in zip((q, k), turned, strict=True):
         cell_of(each).assign(value)
