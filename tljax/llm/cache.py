@@ -40,12 +40,18 @@ def doubled(cache: LayerCache) -> LayerCache:
     return keys, values
 
 
-def attend(q: Array, k: Array, v: Array, cache: LayerCache, places: Places) -> tuple[Array, LayerCache]:
-    """Causal attention of new tokens [batch, new, heads, dim], and the cache with them added."""
-    keys, values = cache
+def attend(
+    heads: tuple[Array, Array, Array],
+    rotation: tuple[Array, Array],
+    interleaved: bool,
+    places: Places,
+    cache: LayerCache,
+) -> tuple[Array, LayerCache]:
+    """Rope and causal attention for new q, k and v [batch, new, heads, dim], and the updated cache."""
+    (q, k, v), (keys, values) = heads, cache
     if keys.ndim > values.ndim:
-        mixed, keys, values = native.attend(q, k, v, *places, keys, values)
-        return mixed, (keys, values)
+        return native.attend(heads, rotation, interleaved, places, cache)
+    q, k = (ops.rope(x, *rotation, interleaved=interleaved) for x in (q, k))
     positions = places.starts[:, None] + jnp.arange(q.shape[1], dtype=jnp.int32)[None]
     keys = keys.at[places.slots[:, None], :, positions].set(k.astype(keys.dtype))
     values = values.at[places.slots[:, None], :, positions].set(v.astype(values.dtype))

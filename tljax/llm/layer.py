@@ -52,7 +52,8 @@ def layer(
     """
 
     def compute(x: Array, weights: Weights, updates: Adapter, rotation: Rotation) -> Array:
-        q, k, v = _queries_keys_values(settings, weights, updates, x, rotation)
+        q, k, v = _queries_keys_values(settings, weights, updates, x)
+        q, k = (ops.rope(heads, *rotation, interleaved=settings.config.rope_interleaved) for heads in (q, k))
         return _after_attention(settings, weights, updates, x, causal_attention(q, k, v))
 
     return recomputed(compute, x, weights, updates, rotation, keep_products=not remat)
@@ -69,12 +70,13 @@ def cached_layer(
     places: cache.Places,
 ) -> tuple[Array, cache.LayerCache]:
     """The same for tokens that follow those in `past`, which is updated in place."""
-    mixed, past = cache.attend(*_queries_keys_values(settings, weights, updates, x, rotation), past, places)
+    heads = _queries_keys_values(settings, weights, updates, x)
+    mixed, past = cache.attend(heads, rotation, settings.config.rope_interleaved, places, past)
     return _after_attention(settings, weights, updates, x, mixed), past
 
 
 def _queries_keys_values(
-    settings: Settings, weights: Weights, updates: Adapter, x: Array, rotation: Rotation
+    settings: Settings, weights: Weights, updates: Adapter, x: Array
 ) -> tuple[Array, Array, Array]:
     config = settings.config
     x = ops.rms_norm(x, weights["attn_norm.weight"], config.norm_eps)
@@ -85,7 +87,6 @@ def _queries_keys_values(
     if "attn_q_norm.weight" in weights:
         q = ops.rms_norm(q, weights["attn_q_norm.weight"], config.norm_eps)
         k = ops.rms_norm(k, weights["attn_k_norm.weight"], config.norm_eps)
-    q, k = (ops.rope(heads, *rotation, interleaved=config.rope_interleaved) for heads in (q, k))
     return q, k, v
 
 

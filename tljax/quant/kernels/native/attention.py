@@ -18,10 +18,14 @@ def reserve_cache(
 
 
 def attend(
-    q: Array, k: Array, v: Array, slots: Array, starts: Array, keys: Array, values: Array
-) -> tuple[Array, Array, Array]:
-    """Writes k and v into the cache, in place, and gives the attention of q and the cache."""
-    results = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in (q, keys, values)]
-    call = jax.ffi.ffi_call("tljax_attend", results, input_output_aliases={5: 1, 6: 2})
-    mixed, keys, values = call(q, k, v, slots, starts, keys, values)
-    return mixed, keys, values
+    heads: tuple[Array, Array, Array],
+    rotation: tuple[Array, Array],
+    interleaved: bool,
+    places: tuple[Array, Array],
+    cache: tuple[Array, Array],
+) -> tuple[Array, tuple[Array, Array]]:
+    """Turns q and k by rope, adds k and v to the cache in place, and gives the attention and the cache."""
+    results = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in (heads[0], *cache)]
+    call = jax.ffi.ffi_call("tljax_attend", results, input_output_aliases={7: 1, 8: 2})
+    mixed, keys, values = call(*heads, *rotation, *places, *cache, interleaved=interleaved)
+    return mixed, (keys, values)

@@ -1,4 +1,5 @@
-// Causal attention against a cache that is updated in place, reading only its filled part.
+// Rope and causal attention against a cache that is updated in place, reading only its filled part.
+// Rope is here because XLA would fuse the tables' sines into every layer, and compute them for every head.
 #pragma once
 
 #include <cmath>
@@ -49,7 +50,9 @@ inline float exponentiate(float* scores, int64_t visible, int64_t padded, float 
 template <class Element>
 struct CachedAttention {
   AttentionShape shape;
-  const float *q, *k, *v;        // [batch, length, heads or kv_heads, dim]
+  bool interleaved;               // whether rope pairs neighbours, or the two halves of a head
+  const float *q, *k, *v;         // [batch, length, heads or kv_heads, dim]
+  const float *cos, *sin;         // [batch, length, dim / 2]
   const int32_t *slots, *starts;  // [batch]: each sequence's place in the cache, and its first new position
   Element* keys;                  // [slots, kv_heads, capacity / kPage, dim, kPage]
   Element* values;                // [slots, kv_heads, capacity, padded_dim]
@@ -80,6 +83,23 @@ struct CachedAttention {
     else return value;
   }
 
+  // Calls put(i, value) with each value of a head, turned by the angles of the given token of the batch.
+  template <class Put>
+  INLINE void rotate(const float* head, int64_t token, Put put) const {
+    const int64_t half = shape.dim / 2, step = interleaved ? 2 : 1, partner = interleaved ? 1 : half;
+    for (int64_t i = 0; i < half; ++i) {
+      const float c = cos[token * half + i], s = sin[token * half + i];
+      const float first = head[i * step], second = head[i * step + partner];
+      put(i * step, first * c - second * s);
+      put(i * step + partner, first * s + second * c);
+    }
+  }
+
+  // Not inlined, so that every caller rounds alike.
+  __attribute__((noinline)) void rotate_query(const float* head, int64_t token, float* to) const {
+    rotate(head, token, [&](int64_t i, float value) { to[i] = value; });
+  }
+
   void append(int64_t b, int64_t head) const {
     const int64_t dim = shape.dim, padded_dim = shape.padded_dim();
     for (int64_t s = 0; s < shape.length; ++s) {
@@ -87,7 +107,8 @@ struct CachedAttention {
       const int64_t position = first_position(b, head) + starts[b] + s;
       Element* key = keys + position / kPage * dim * kPage + position % kPage;
       Element* value = values + position * padded_dim;
-      for (int64_t i = 0; i < dim; ++i) key[i * kPage] = narrow(k[from + i]), value[i] = narrow(v[from + i]);
+      rotate(k + from, b * shape.length + s, [&](int64_t i, float turned) { key[i * kPage] = narrow(turned); });
+      std::transform(v + from, v + from + dim, value, narrow);
     }
   }
 
@@ -102,7 +123,7 @@ struct CachedAttention {
     const int64_t seen = visible(R - 1), padded = ceil_div(seen, kPage) * kPage, stride = padded + 16;
     float* mixed = thread_scratch().get<float>(R * (2 * padded_dim + stride));
     float *queries = mixed + R * padded_dim, *scores = queries + R * padded_dim;
-    for (int r = 0; r < R; ++r) std::copy_n(q + offset(r), dim, queries + r * dim);
+    for (int r = 0; r < R; ++r) rotate_query(q + offset(r), b * shape.length + (first + r) / group, queries + r * dim);
 
     constexpr int kStep = kStrip * sizeof(Element), kAhead = 4096 / sizeof(Element);
     const Element* own_keys = keys + first_position(b, head) * dim;

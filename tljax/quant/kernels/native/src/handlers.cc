@@ -1,5 +1,8 @@
 // The entry points that XLA calls. Each checks its operands before a kernel touches them.
 // This file is compiled once for each instruction set.
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <new>
 #include <vector>
 
@@ -14,6 +17,7 @@ namespace ffi = xla::ffi;
 using Matrix = ffi::BufferR2<ffi::F32>;
 using Tiles = ffi::BufferR3<ffi::U32>;
 using Heads = ffi::BufferR4<ffi::F32>;
+using Table = ffi::BufferR3<ffi::F32>;
 using Indices = ffi::BufferR1<ffi::S32>;
 
 template <class Body>
@@ -76,8 +80,9 @@ bool has_shape(ffi::Span<const int64_t> shape, std::initializer_list<int64_t> ex
 }
 
 // The cache's operands are aliased to its results.
-ffi::Error attend(Heads q, Heads k, Heads v, Indices slots, Indices starts, ffi::AnyBuffer, ffi::AnyBuffer,
-                  ffi::Result<Heads> out, ffi::Result<ffi::AnyBuffer> keys, ffi::Result<ffi::AnyBuffer> values) {
+ffi::Error attend(Heads q, Heads k, Heads v, Table cos, Table sin, Indices slots, Indices starts, ffi::AnyBuffer,
+                  ffi::AnyBuffer, ffi::Result<Heads> out, ffi::Result<ffi::AnyBuffer> keys,
+                  ffi::Result<ffi::AnyBuffer> values, bool interleaved) {
   const auto size = q.dimensions(), room = values->dimensions();
   if (room.size() != 4) return misfit();
   const AttentionShape s{size[0], size[1], size[2], room[1], size[3], room[2]};
@@ -85,6 +90,8 @@ ffi::Error attend(Heads q, Heads k, Heads v, Indices slots, Indices starts, ffi:
   const bool valid = q.element_count() > 0 && s.kv_heads > 0 && s.heads % s.kv_heads == 0 && s.capacity % kPage == 0 &&
                      has_shape(k.dimensions(), {s.batch, s.length, s.kv_heads, s.dim}) &&
                      has_shape(v.dimensions(), {s.batch, s.length, s.kv_heads, s.dim}) &&
+                     has_shape(cos.dimensions(), {s.batch, s.length, s.dim / 2}) && s.dim % 2 == 0 &&
+                     has_shape(sin.dimensions(), {s.batch, s.length, s.dim / 2}) &&
                      has_shape(out->dimensions(), {s.batch, s.length, s.heads, s.dim}) &&
                      has_shape(keys->dimensions(), {room[0], s.kv_heads, s.capacity / kPage, s.dim, kPage}) &&
                      has_shape(slots.dimensions(), {s.batch}) && has_shape(starts.dimensions(), {s.batch}) &&
@@ -99,8 +106,9 @@ ffi::Error attend(Heads q, Heads k, Heads v, Indices slots, Indices starts, ffi:
   }
   const auto run = [&](auto element) {
     using Element = decltype(element);
-    CachedAttention<Element>{s, q.typed_data(), k.typed_data(), v.typed_data(), slots.typed_data(),
-                             starts.typed_data(), static_cast<Element*>(keys->untyped_data()),
+    CachedAttention<Element>{s, interleaved, q.typed_data(), k.typed_data(), v.typed_data(),
+                             cos.typed_data(), sin.typed_data(), slots.typed_data(), starts.typed_data(),
+                             static_cast<Element*>(keys->untyped_data()),
                              static_cast<Element*>(values->untyped_data()), out->typed_data()}
         .run();
   };
@@ -108,7 +116,18 @@ ffi::Error attend(Heads q, Heads k, Heads v, Indices slots, Indices starts, ffi:
 }
 
 // Leaves its results untouched, so that the system commits their pages only as they fill.
-ffi::Error reserve(ffi::RemainingRets) { return ffi::Error::Success(); }
+ffi::Error reserve([[maybe_unused]] ffi::RemainingRets results) {
+#ifdef MADV_NOHUGEPAGE
+  // Where huge pages are the default, one token in each head would commit the whole cache.
+  for (size_t i = 0; i < results.size(); ++i) {
+    auto result = results.get<ffi::AnyBuffer>(i);
+    if (!result.has_value()) return misfit();
+    const uintptr_t start = uintptr_t(result.value()->untyped_data()), offset = start % sysconf(_SC_PAGESIZE);
+    madvise((void*)(start - offset), result.value()->size_bytes() + offset, MADV_NOHUGEPAGE);
+  }
+#endif
+  return ffi::Error::Success();
+}
 
 }  // namespace
 }  // namespace tljax
@@ -125,9 +144,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_qmatmul_backward, qmatmul_backward,
                               ffi::Ffi::Bind().Arg<Matrix>().Arg<Tiles>().Ret<Matrix>().Attr<int32_t>("type"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_attend, attend,
-                              ffi::Ffi::Bind().Arg<Heads>().Arg<Heads>().Arg<Heads>().Arg<Indices>().Arg<Indices>()
-                                  .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
-                                  .Ret<Heads>().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>());
+                              ffi::Ffi::Bind().Arg<Heads>().Arg<Heads>().Arg<Heads>().Arg<Table>().Arg<Table>()
+                                  .Arg<Indices>().Arg<Indices>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
+                                  .Ret<Heads>().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>().Attr<bool>("interleaved"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_reserve, reserve, ffi::Ffi::Bind().RemainingRets());
 
