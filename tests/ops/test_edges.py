@@ -129,6 +129,14 @@ def test_embedding_indices_never_wrap():
     assert_array_equal(gradient, [[2], [0]])
 
 
+def test_indices_beyond_32_bits_stay_out_of_range():
+    x, far = np.ones((1, 2)), np.array(2**32)
+    assert tl.embedding(x, 2**40).tolist() == [0, 0]
+    assert tl.get(x, far) == 0
+    assert np.isnan(tl.cross_entropy(x, far[None]))
+    assert np.isnan(tl.rope(x, *tl.rope_tables(1, 2), far)).all()
+
+
 def test_narrow_indices_reach_a_large_table():
     table = np.arange(1.0, 301.0)[:, None]
     assert tl.embedding(table, np.array([127, -1], np.int8)).tolist() == [[128], [0]]

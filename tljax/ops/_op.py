@@ -56,11 +56,13 @@ def within(least: float, most: float = np.inf) -> Converter:
     return lambda value, label: check_number(value, label, least, most) if isinstance(value, Real) else value
 
 
-def saturated(indices: Any, _label: str) -> Any:
-    """Keep 64-bit NumPy indices from wrapping into range when JAX narrows them to 32 bits."""
+def saturated(indices: Any, _label: str = "") -> Any:
+    """Keep wide indices from wrapping into range when JAX narrows them to 32 bits."""
+    least, most = -(2**31), 2**31 - 1
+    if type(indices) is int:
+        return max(least, min(indices, most))
     if isinstance(indices, np.ndarray | np.integer) and indices.dtype in (np.int64, np.uint64):
-        limits = np.iinfo(np.int32)
-        return np.clip(indices, limits.min if indices.dtype == np.int64 else 0, limits.max)
+        return np.clip(indices, least if indices.dtype == np.int64 else 0, most)
     return indices
 
 

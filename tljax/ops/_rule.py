@@ -40,7 +40,7 @@ def apply_rule(
     higher derivatives differentiate them, and may close over static values only.
     """
     leaves, structure = jax.tree.flatten(operands)
-    operands = structure.unflatten(match_varying(*leaves))
+    operands = jax.tree.unflatten(structure, match_varying(*leaves))
     types = [jax.typeof(x) if x is not None and is_float(x) else None for x in operands]
     if all(kind is None for kind in types):
         return forward(*operands)[0]

@@ -46,7 +46,8 @@ def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], 
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         kinds = f"{type(primals).__name__} and {type(tangents).__name__}"
         raise TypeError(f"jvp: primals and tangents must be tuples or lists, got {kinds}")
-    expected, given = jax.tree.structure(tuple(primals)), jax.tree.structure(tuple(tangents))
+    structures: list[Any] = [jax.tree.structure(tuple(tree)) for tree in (primals, tangents)]
+    expected, given = structures
     if expected != given:
         raise TypeError(f"jvp: primals and tangents must have one structure, got {expected} and {given}")
     tangents = jax.tree.map(_checked_tangent, tuple(primals), tuple(tangents))

@@ -28,7 +28,7 @@ def _coordinates(name: str, x: Any, index: Index) -> list[Any]:
         for i, size in zip(coordinates, sizes, strict=True):
             if size == 0 or (isinstance(i, Integral) and not -size <= int(i) < size):
                 raise IndexError(f"{name}: index {index} is out of range for shape {shape}")
-    return coordinates
+    return [saturated(i) for i in coordinates]
 
 
 def _flat_position(x: Array, coordinates: list[Any]) -> Array:

@@ -21,7 +21,7 @@ from tljax.ops._arrays import (
     widen,
     with_rank,
 )
-from tljax.ops._op import op
+from tljax.ops._op import op, saturated
 from tljax.ops._rule import Gradients, apply_rule
 
 
@@ -85,7 +85,7 @@ def _check_shapes(x: tuple[int, ...], cos: tuple[int, ...], sin: tuple[int, ...]
         )
 
 
-@op("interleaved")
+@op("interleaved", pos=saturated)
 def _rope(x: ArrayLike, cos: ArrayLike, sin: ArrayLike, pos: ArrayLike, interleaved: bool) -> Array:
     x, cos, sin, pos = as_float(x), as_float(cos), as_float(sin), as_indices(as_scalar(pos, "pos"), "pos")
     _check_shapes(x.shape, cos.shape, sin.shape)
