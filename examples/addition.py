@@ -14,7 +14,7 @@ import tljax as tl
 
 WIDTH, HEADS, LAYERS = 64, 4, 2
 QUESTION, ANSWER = 6, 4  # digits
-BATCH, STEPS, HELD_OUT = 128, 1500, 5000
+BATCH, STEPS, HELD_OUT = 128, 1000, 5000
 
 
 def encode(pairs):

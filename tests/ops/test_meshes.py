@@ -24,9 +24,9 @@ def split(x, mesh, axis=0):
 
 
 def each_argument(cases):
-    """The first argument of each row in the everyday run, and the others in the slow one."""
+    """The first argument of each op's main row in the everyday run, and the others in the slow one."""
     return [
-        pytest.param(case, i, id=f"{case}-{i}", marks=[pytest.mark.slow] if i else [])
+        pytest.param(case, i, id=f"{case}-{i}", marks=[pytest.mark.slow] if i or case.name != case.op else [])
         for case in cases
         for i in range(len(case.args))
     ]

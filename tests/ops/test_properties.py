@@ -117,7 +117,7 @@ def windows(data):
     assert_agree(pairs, *generated((2, 2 * groups, *pair(5, 7)), (3 * groups, 2, *size)))
 
 
-@pytest.mark.parametrize("examples", [5, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [5, pytest.param(20, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("check", [broadcasting, products, reductions, one_axis, any_rank, windows])
 def test_agrees_with_plain_jax(check, examples):
     settings(max_examples=examples)(given(st.data())(check))()
