@@ -19,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from tljax.quant import layout
 from tljax.quant.kernels.pallas.cards import Card, capabilities
 from tljax.quant.kernels.pallas.decoders import POWERS
-from tljax.quant.kernels.pallas.registers import BLOCKS, EVERY_AXIS, LANES, UNITS, Registers
+from tljax.quant.kernels.pallas.registers import BLOCKS, EVERY_AXIS, UNITS, Registers
 from tljax.quant.kernels.pallas.steps import Step, Words
 from tljax.quant.kernels.pallas.tiling import Tiling, group_count, unit_blocks, unit_count
 from tljax.quant.qtensor import Spec
@@ -94,8 +94,7 @@ def _kernel(
             total, words = lax.fori_loop(0, steps, functools.partial(add_step, group), (total, words))
         if spec.k > units * unit_blocks(spec) * spec.format.block_size:
             total = _add_odd_block(replace(step, axes=()), total, group, units)
-        columns = pl.ds(group * tiling.rows, tiling.rows)
-        registers.store(out_ref.at[:, columns], total.sum(LANES).sum(BLOCKS).sum(UNITS))
+        registers.store_sums(out_ref.at[:, pl.ds(group * tiling.rows, tiling.rows)], total)
         return words
 
     first_group = lax.axis_index("thread_block")

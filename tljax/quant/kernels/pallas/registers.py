@@ -15,7 +15,7 @@ from tljax.quant.kernels.pallas.tiling import ROWS_PER_THREAD, THREADS, Tiling
 _WARP = 32
 # The axes of the kernel's arrays: the rows of x, then a Tiling's first four fields.
 X_ROWS, UNITS, BLOCKS, LANES, ROWS = EVERY_AXIS = tuple(range(5))
-WEIGHT_AXES = EVERY_AXIS[1:]
+X_AXES, WEIGHT_AXES = EVERY_AXIS[:-1], EVERY_AXIS[1:]
 Axes = tuple[int, ...]
 
 
@@ -40,27 +40,36 @@ class Registers:
         """A part of a reference or of another window, not yet loaded."""
         return memory[index] if self.interpreted else memory.at[index]
 
+    def reshape(self, window: Any, *shape: int) -> Any:
+        return self._squeeze(window).reshape(shape)
+
     def load_weights(self, window: Any, axes: Axes) -> Array:
         """A window with the given axes, repeated along the weight's other axes."""
+        axes = self._long(axes)
         return self.broadcast(self._load(window, self._layout(axes)), axes, WEIGHT_AXES)
 
     def load_x(self, window: Any, axes: Axes) -> list[Array]:
-        """A window with the given axes and a last one of four values, as four arrays."""
-        four = self._load(window, self._layout((*axes, ROWS), for_x=True))
+        """A window with the given axes and a last one of four values, as four arrays with x's axes."""
+        axes = self._long(axes)
+        four, outer = self._load(window, self._layout((*axes, ROWS), for_x=True)), self.shape(axes)
         # Mosaic cannot index an array, but it slices one, and a sum of one term is free.
-        outer = four.shape[:-1]
-        return [lax.slice(four, (0,) * len(outer) + (i,), (*outer, i + 1)).sum(-1) for i in range(4)]
+        parts = (lax.slice(four, (0,) * len(outer) + (i,), (*outer, i + 1)).sum(-1) for i in range(4))
+        return [self.broadcast(part, axes, X_AXES) for part in parts]
 
     def barrier(self) -> None:
         if not self.interpreted:
             plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
 
-    def store(self, ref: Any, array: Array) -> None:
+    def store_sums(self, ref: Any, array: Array) -> None:
+        """Write the sums over the threads to a reference [x rows, weight rows]."""
+        sums = array.sum(LANES).sum(BLOCKS).sum(UNITS)
+        if self.x_rows == 1:
+            ref, sums = ref.at[0], sums.sum(X_ROWS)
         # From jax 0.12 a plain assignment refuses to write less than a cache line.
         if self.interpreted or not hasattr(plgpu, "store"):
-            ref[...] = array
+            ref[...] = sums
         else:
-            plgpu.store(ref, array, optimized=False)
+            plgpu.store(ref, sums, optimized=False)
 
     def broadcast(self, array: Array, axes: Axes, to: Axes = EVERY_AXIS) -> Array:
         if axes == to:
@@ -73,6 +82,13 @@ class Registers:
     def zeros(self) -> Array:
         return self._place(jnp.zeros(self.shape(EVERY_AXIS), jnp.float32), EVERY_AXIS)
 
+    def _long(self, axes: Axes) -> Axes:
+        return tuple(axis for axis, size in zip(axes, self.shape(axes), strict=True) if size > 1)
+
+    def _squeeze(self, window: Any) -> Any:
+        # jax 0.10.2 cannot reshape or load some references that have an axis of length 1.
+        return self.window(window, *(0 if size == 1 else slice(None) for size in window.shape))
+
     def _layout(self, axes: Axes, for_x: bool = False) -> Any:
         whole = _tiled_layout(self.tiling, for_x)
         absent = tuple(axis for axis in EVERY_AXIS if axis not in axes)
@@ -82,6 +98,7 @@ class Registers:
         return array if self.interpreted else plgpu.layout_cast(array, self._layout(axes))
 
     def _load(self, window: Any, layout: Any) -> Array:
+        window = self._squeeze(window)
         if self.interpreted:
             return window
         index = [()] if "idx" in inspect.signature(plgpu.load).parameters else []

@@ -11,7 +11,16 @@ from jax.experimental import pallas as pl
 
 from tljax.quant import layout
 from tljax.quant.kernels.pallas.decoders import DECODERS, LONE_SCALE, POWERS, Block, SubBlock
-from tljax.quant.kernels.pallas.registers import BLOCKS, LANES, ROWS, WEIGHT_AXES, X_ROWS, Axes, Registers
+from tljax.quant.kernels.pallas.registers import (
+    BLOCKS,
+    LANES,
+    ROWS,
+    WEIGHT_AXES,
+    X_AXES,
+    X_ROWS,
+    Axes,
+    Registers,
+)
 from tljax.quant.kernels.pallas.tiling import unit_blocks
 from tljax.quant.qtensor import Spec
 
@@ -40,17 +49,13 @@ class Step:
         registers, axes, decoder = self.registers, self.axes, DECODERS[self.spec.format.name]
         shape, (lanes, rows) = registers.shape(axes), registers.shape((LANES, ROWS))
         scale_words, block_words = unit_blocks(self.spec) - 1, self.spec.format.block_bytes // 4
-        length = scale_words + math.prod(shape[1:]) * block_words
-        span = pl.ds(
-            unit * (scale_words + unit_blocks(self.spec) * block_words), math.prod(shape[:1]) * length
-        )
+        start = unit * (scale_words + unit_blocks(self.spec) * block_words)
+        count, length = math.prod(shape[:1]), scale_words + math.prod(shape[1:]) * block_words
         tile, row = (divide(group * rows, layout.TILE_ROWS) for divide in (lax.div, lax.rem))
-        units = registers.window(self.tiles_ref, tile, span, pl.ds(row, rows)).reshape(
-            *shape[:1], length, rows
-        )
-        blocks = registers.window(units, ..., slice(scale_words, None), _ALL).reshape(
-            *shape, block_words, rows
-        )
+        span = registers.window(self.tiles_ref, tile, pl.ds(start, count * length), pl.ds(row, rows))
+        units = registers.reshape(span, count, length, rows)
+        bodies = registers.window(units, _ALL, slice(scale_words, None))
+        blocks = registers.reshape(bodies, *shape, block_words, rows)
 
         def load(window: Any, index: int | slice, *kept: int) -> Array:
             return registers.load_weights(registers.window(window, ..., index, _ALL), (*kept, ROWS))
@@ -62,14 +67,13 @@ class Step:
     def load_x(self, unit: Any) -> Values:
         """The values of x that meet the blocks from `unit` on. Several rows load only when they are used."""
         registers, size, lanes = self.registers, self.spec.format.block_size, self.registers.tiling.lanes
-        shape = registers.shape(self.axes)
-        x = registers.window(
-            self.x_ref, _ALL, pl.ds(unit * unit_blocks(self.spec) * size, math.prod(shape) * size)
-        )
-        x = x.reshape(registers.x_rows, *shape, size // 4, 4)
+        shape, start = registers.shape(self.axes), unit * unit_blocks(self.spec) * size
+        span = registers.window(self.x_ref, _ALL, pl.ds(start, math.prod(shape) * size))
+        x = registers.reshape(span, registers.x_rows, *shape, size // 4, 4)
 
         def load(i: int) -> list[Array]:
-            return registers.load_x(registers.window(x, ..., slice(i, i + lanes), _ALL), self._x_axes)
+            window = registers.window(x, ..., slice(i, i + lanes), _ALL)
+            return registers.load_x(window, (X_ROWS, *self.axes, LANES))
 
         return load if registers.x_rows > 1 else {i: load(i) for i in range(0, size // 4, lanes)}.__getitem__
 
@@ -99,14 +103,10 @@ class Step:
         self.registers.barrier()
         return [self.powers_ref[i] for i in range(count)]
 
-    @property
-    def _x_axes(self) -> Axes:
-        return X_ROWS, *self.axes, LANES
-
     def _add_sub_block(self, block: Block, sub_block: SubBlock, x: Values, total: Array) -> Array:
         """The scale multiplies the sum of code * x, and the minimum the sum of x."""
         for_each_x = functools.partial(self.registers.broadcast, axes=WEIGHT_AXES)
-        for_each_row = functools.partial(self.registers.broadcast, axes=self._x_axes)
+        for_each_row = functools.partial(self.registers.broadcast, axes=X_AXES)
         codes = (block.number(four, byte) for four in sub_block.codes.values() for byte in range(4))
         values = [value for i in sub_block.codes for value in x(i)]
         terms = (for_each_x(code) * for_each_row(value) for code, value in zip(codes, values, strict=True))

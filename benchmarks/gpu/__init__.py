@@ -1,0 +1,1 @@
+"""What scripts/gpu_check runs. It needs only jax and numpy."""

@@ -1,0 +1,128 @@
+"""Compiles for a card that is not there, with the CUDA plugin's own compiler.
+
+Each card gets a process, since the compiler keeps the first card's settings, and a fault in LLVM aborts.
+"""
+
+import functools
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+
+import tljax as tl
+from benchmarks.gpu import generated
+from tljax.llm import cache, decoding
+from tljax.llm.model import settings_of
+
+# Name, multiprocessors, and KiB of shared memory for a thread block.
+CARDS = {
+    75: ("Tesla T4", 40, 64),
+    80: ("NVIDIA A100-SXM4-80GB", 108, 163),
+    86: ("NVIDIA A10G", 80, 99),
+    89: ("NVIDIA GeForce RTX 4090", 128, 99),
+    90: ("NVIDIA H100 80GB HBM3", 132, 227),
+    100: ("NVIDIA B200", 148, 227),
+    120: ("NVIDIA GeForce RTX 5090", 170, 99),
+}
+_END = "end of program: "
+
+
+def compile_all(sm, programs):
+    """For each program, a name from PROGRAMS and its arguments: XLA's report, and the PTX of each kernel."""
+    command = [sys.executable, "-m", __name__, str(sm), json.dumps(programs)]
+    settings = {"JAX_PLATFORMS": "cpu", "MOSAIC_GPU_DUMP_PTX": "1", "TLJAX_KERNEL": "pallas"}
+    root = Path(__file__).parents[3]
+    done = subprocess.run(command, env=os.environ | settings, cwd=root, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    printed = re.findall(rf"(.*?){_END}([^\n]*)", done.stdout, re.DOTALL)
+    return {
+        program: (json.loads(report), re.findall(r"^\.version.*?^}", text, re.DOTALL | re.MULTILINE))
+        for program, (text, report) in zip(programs, printed, strict=True)
+    }
+
+
+def spilled_bytes(ptx):
+    """What ptxas reports of a kernel's stack frame and spills."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(ptx)
+        command = ["ptxas", "--verbose", "--gpu-name", re.search(r"\.target (\w+)", ptx)[1], "kernel.ptx"]
+        report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+    return [int(size) for size in re.findall(r"(\d+) bytes (?:stack frame|spill)", report)]
+
+
+def _forward(type, m, n, k):
+    return tl.qmatmul, jax.ShapeDtypeStruct((m, k), np.float32), tl.QTensor.abstract(type, (n, k))
+
+
+def _gradient(*sizes):
+    return jax.grad(lambda x, q: (tl.qmatmul(x, q) ** 2).sum()), *_forward(*sizes)[1:]
+
+
+def _decode_step():
+    model = generated.model()
+    caches = jax.eval_shape(lambda: cache.allocate(model.config, 1, 128, np.float32, False))
+    step = functools.partial(decoding.decode_step, settings_of(model))
+    return step, model, None, caches, np.zeros((2, 1), np.int32)
+
+
+PROGRAMS = {"forward": _forward, "gradient": _gradient, "decode step": _decode_step}
+
+
+def _absent_card(sm):
+    name, multiprocessors, shared = CARDS[sm]
+    limits = {
+        "core_count": multiprocessors,
+        "fpus_per_core": 128,
+        "clock_rate_ghz": 1.7,
+        "threads_per_warp": 32,
+        "threads_per_block_limit": 1024,
+        "threads_per_core_limit": 1024,
+        "block_dim_limit_x": 2**31 - 1,
+        "block_dim_limit_y": 2**16 - 1,
+        "block_dim_limit_z": 2**16 - 1,
+        "registers_per_block_limit": 2**16,
+        "registers_per_core_limit": 2**16,
+        "shared_memory_per_block": 48 << 10,
+        "shared_memory_per_block_optin": shared << 10,
+        "shared_memory_per_core": shared << 10,
+        "l2_cache_size": 4 << 20,
+        "device_memory_size": 16 << 30,
+        "memory_bandwidth": 10**12,
+    }
+    extension = "feature_extension: ACCELERATED_FEATURES" * (sm >= 90)
+    fields = " ".join(f"{key}: {value}" for key, value in limits.items())
+    config = f"""
+        platform_name: "CUDA"
+        device_description_str: "{name}"
+        runtime_version {{ major: 13 }}
+        dnn_version_info {{ major: 9 minor: 10 }}
+        gpu_device_info {{
+            {fields}
+            cuda_compute_capability {{ major: {sm // 10} minor: {sm % 10} {extension} }}
+        }}
+    """
+    return topologies.get_topology_desc("gpu", "cuda", target_config=config, topology="1x1x1").devices
+
+
+def _main(sm, programs):
+    sharding = jax.NamedSharding(jax.sharding.Mesh(_absent_card(sm), ("card",)), jax.P())
+    for name, *sizes in programs:
+        function, *arguments = PROGRAMS[name](*sizes)
+        placed = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), arguments)
+        compiled = jax.jit(function).lower(*placed).compile()
+        report = {
+            "kernel calls": len(re.findall(r'custom_call_target="mosaic_gpu', compiled.as_text())),
+            "scratch bytes": compiled.memory_analysis().temp_size_in_bytes,
+        }
+        print(f"\n{_END}{json.dumps(report)}", flush=True)
+
+
+if __name__ == "__main__":
+    _main(int(sys.argv[1]), json.loads(sys.argv[2]))
