@@ -164,7 +164,7 @@ def test_without_mosaic_the_warning_says_what_to_install(monkeypatch):
 
 
 def test_importing_tljax_leaves_mosaic_alone():
-    code = "import sys, tljax; sys.exit(any('pallas.mosaic_gpu' in name for name in sys.modules))"
+    code = "import sys, tljax; sys.exit('jax.experimental.mosaic.gpu' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

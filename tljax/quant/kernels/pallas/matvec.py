@@ -49,7 +49,7 @@ def matvec(x: Array, tiles: Array, spec: Spec, card: Card, tiling: Tiling, inter
 def _mesh_naming(card: Card) -> jax.sharding.AbstractMesh:
     """Tell Mosaic the card. It would go by the default device, and failing that emit code for sm_90 only."""
     major, minor = divmod(card.capability or min(capabilities(insist=True)), 10)
-    fields = {
+    fields: dict[str, Any] = {
         "device_kind": f"sm_{major}{minor}",
         "num_cores": None,
         "compute_capability": f"{major}.{minor}",
