@@ -90,7 +90,7 @@ def training_rows(name: str, batch: int, inputs: int, hidden: int, classes: int)
     # All four must be doing the same work.
     losses = [[step() for _ in range(3)] for step in steps]
     np.testing.assert_allclose(losses, [losses[-1]] * len(steps), rtol=1e-3)
-    eager, compiled, pure, torch = (1e6 * each for each in race(*steps, rounds=11, repeats=200))
+    eager, compiled, pure, torch = (1e6 * each for each in race(*steps, rounds=11, repeats=100))
     yield Row(f"Eager step, {name}", "µs", eager, "PyTorch", torch, "<= 3")
     yield Row(f"ffi.jit step, {name}", "µs", compiled, "pure jax.jit", pure, "<= 1.2")
     yield Row(f"ffi.jit step, {name}", "µs", compiled, "PyTorch", torch, "<= 1")

@@ -1,5 +1,5 @@
 import functools
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import jax
 import numpy as np
@@ -146,7 +146,11 @@ class Slotted:
 def test_a_name_attribute_or_item_that_is_rebound_is_never_stale():
     handles = [ffi.Handle([float(i)]) for i in range(3)]
     name, model, slotted = None, SimpleNamespace(layers=[{}]), Slotted()
+    module, base = ModuleType("settings"), type("Base", (), {})
+    instance = type("Derived", (base,), {})()
     steps = [
+        ffi.jit(eval("lambda: settings.x * 2", {"settings": module})),
+        ffi.jit(lambda: instance.x * 2),
         ffi.jit(lambda: name * 2),
         ffi.jit(lambda: model.layers[0]["x"] * 2),
         ffi.jit(slotted.doubled),
@@ -154,7 +158,7 @@ def test_a_name_attribute_or_item_that_is_rebound_is_never_stale():
         ffi.jit(eval("lambda: x * 2", namespace := {})),
     ]
     for i, handle in enumerate(handles):
-        name = slotted.x = namespace["x"] = handle
+        name = module.x = base.x = slotted.x = namespace["x"] = handle
         model.layers[0] = {"x": handle}
         assert [float(step()) for step in steps] == [2 * i] * len(steps)
 

@@ -1,6 +1,7 @@
 """Notices when a name, attribute or item through which a step reached a handle comes to hold another."""
 
 import functools
+import sys
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -13,8 +14,13 @@ from tljax.ffi.handle import Handle
 
 # The search gives up past this many references. Even then a captured handle that dies is noticed.
 _MAX_REFERENCES = 50_000
-_OPAQUE = (types.ModuleType, type, jax.Array, str, bytes, int, float)
-_FIELDS = {types.MethodType: ("__self__", "__func__"), functools.partial: ("func", "args", "keywords")}
+_OPAQUE = (types.ModuleType, jax.Array, str, bytes, int, float)
+_LIBRARIES = {"jax", "jaxlib", "numpy", "tljax", *sys.stdlib_module_names}
+_FIELDS = {
+    property: ("fget",),
+    types.MethodType: ("__self__", "__func__"),
+    functools.partial: ("func", "args", "keywords"),
+}
 
 Lookup = Callable[[], Any]
 
@@ -64,20 +70,38 @@ def _references(owner: Any) -> Iterator[Lookup]:
     """Plain lookups only, so that the search runs none of the user's properties."""
     if isinstance(owner, dict):
         yield from (functools.partial(dict.get, owner, key) for key in list(dict.keys(owner)))
-    elif isinstance(owner, list | tuple):
+    elif isinstance(owner, list | tuple | deque):
         yield from (functools.partial(owner.__getitem__, i) for i in range(len(owner)))
     elif isinstance(owner, types.FunctionType):
-        yield from (functools.partial(getattr, cell, "cell_contents") for cell in owner.__closure__ or ())
-        yield functools.partial(getattr, owner, "__defaults__")
-        if not str(owner.__module__).startswith(("tljax.", "jax.", "numpy.")):
-            yield from (functools.partial(owner.__globals__.get, name) for name in _names(owner.__code__))
+        yield from _function_references(owner)
     elif type(owner) in _FIELDS:
         yield from (functools.partial(getattr, owner, name) for name in _FIELDS[type(owner)])
+    elif isinstance(owner, type):
+        if _is_users(owner):
+            yield from (functools.partial(vars(owner).get, name) for name in list(vars(owner)))
+            yield functools.partial(getattr, owner, "__bases__")
     elif not isinstance(owner, (*_OPAQUE, Handle)):
+        yield functools.partial(type, owner)
         yield functools.partial(object.__getattribute__, owner, "__dict__")
         for kind in type(owner).__mro__:
             slots = [each for each in vars(kind).values() if isinstance(each, types.MemberDescriptorType)]
             yield from (functools.partial(slot.__get__, owner) for slot in slots if "__slots__" in vars(kind))
+
+
+def _function_references(function: types.FunctionType) -> Iterator[Lookup]:
+    yield from (functools.partial(getattr, cell, "cell_contents") for cell in function.__closure__ or ())
+    yield from (functools.partial(getattr, function, name) for name in ("__defaults__", "__kwdefaults__"))
+    if _is_users(function):
+        names = _names(function.__code__)
+        modules = [
+            each for each in map(function.__globals__.get, names) if isinstance(each, types.ModuleType)
+        ]
+        for namespace in (function.__globals__, *map(vars, modules)):
+            yield from (functools.partial(namespace.get, name) for name in names & namespace.keys())
+
+
+def _is_users(definition: Any) -> bool:
+    return str(getattr(definition, "__module__", "")).partition(".")[0] not in _LIBRARIES
 
 
 def _names(code: types.CodeType) -> set[str]:

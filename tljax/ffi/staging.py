@@ -89,6 +89,7 @@ class Staging(Scope):
             self._trace = core.find_top_trace(())
             return body()
 
+        traced.__name__ = name
         closed, shapes = jax.make_jaxpr(traced, return_shape=True)()
         equations = closed.jaxpr.eqns
         jaxpr = closed.jaxpr.replace(
