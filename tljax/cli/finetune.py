@@ -88,6 +88,12 @@ def run(args: argparse.Namespace) -> None:
     except KeyboardInterrupt:
         tell(f"saved step {training.good_step:,} in {plan.outputs.checkpoint}; continue with --resume")
         raise
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" in str(error):
+            raise MemoryError("out of memory: lower --batch-size or --max-length, or pass --remat") from error
+        if args.coordinator is not None:
+            raise ConnectionError(f"the run stopped at step {training.good_step:,}: {error}") from error
+        raise
     tell(f"wrote {plan.outputs.adapter}, with metrics in {plan.outputs.metrics}")
 
 

@@ -1,14 +1,15 @@
 """The compiled programs of a run: the gradient, the held-out loss and the optimizer's update."""
 
 import functools
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
+from jax.sharding import Mesh
 
 from tljax._extras import require
 from tljax.llm.config import Config
@@ -25,49 +26,58 @@ _MOST_GRADIENT_NORM = 1.0
 _MOST_KEPT_BYTES = 1 << 30
 
 
+class Layout(NamedTuple):
+    mesh: Mesh
+    unravel: Callable[[Array], Adapter]
+    remat: bool | None
+
+
 class Trainer:
     """Works on the adapter as one vector, which makes one all-reduce and a small optimizer to compile."""
 
     def __init__(self, model: Model, adapter: Adapter, devices: Sequence[Any], remat: bool | None) -> None:
-        self.mesh, self._remat = parallel.mesh_of(devices), remat
+        self.mesh = parallel.mesh_of(devices)
         self.model = parallel.replicate(model, self.mesh)
         parameters = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(adapter)])
         self.initial = State(parameters, np.zeros_like(parameters), np.zeros_like(parameters))
-        self.unravel = ravel_pytree(adapter)[1]
-        self.summed_loss, self.summed_gradient = map(self._over_devices, (False, True))
+        self.layout = Layout(self.mesh, ravel_pytree(adapter)[1], remat)
 
     def gradient(self, state: State, batches: Iterable[Batch]) -> tuple[float, float, Array]:
         """The mean loss over all the batches' labelled tokens, and its gradient's norm and value."""
-        (mean, gradient), norm = _with_norm(*self._accumulate(self.summed_gradient, state, batches))
+        (mean, gradient), norm = _with_norm(*self._accumulate(state, batches, differentiate=True))
         return float(mean), float(norm), gradient
 
     def evaluate(self, state: State, batches: Iterable[Batch]) -> float:
-        total, count = self._accumulate(self.summed_loss, state, batches)
+        total, count = self._accumulate(state, batches, differentiate=False)
         return float(total) / count
 
-    def _accumulate(self, summed: Any, state: State, batches: Iterable[Batch]) -> tuple[Any, int]:
+    def _accumulate(self, state: State, batches: Iterable[Batch], differentiate: bool) -> tuple[Any, int]:
         totals, count = None, 0
         for batch in batches:
-            sums = summed(state.parameters, self.model, parallel.split_rows(batch, self.mesh))
+            rows = parallel.split_rows(batch, self.mesh)
+            sums = summed_loss(self.layout, differentiate, state.parameters, self.model, rows)
             # Waiting keeps a single batch in memory, and collectives in the same order in every process.
             totals = jax.block_until_ready(sums if totals is None else jax.tree.map(jnp.add, totals, sums))
             count += int(batch.mask[:, 1:].sum())
         return totals, count
 
-    def _over_devices(self, differentiate: bool) -> Any:
-        def on_device(parameters: Array, model: Model, batch: Batch) -> Any:
-            remat = needs_remat(model.config, batch.tokens.size) if self._remat is None else self._remat
 
-            def total(parameters: Array) -> Array:
-                return loss(self.unravel(parameters), model, *batch, remat=remat) * batch.mask[:, 1:].sum()
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def summed_loss(layout: Layout, differentiate: bool, parameters: Array, model: Model, batch: Batch) -> Any:
+    """The sum of the losses of all labelled tokens on all devices, and if asked its gradient."""
 
-            # As each device's own copy, the adapter is summed once at the end, and not matrix by matrix.
-            own = lax.pcast(parameters, AXIS, to="varying")
-            return lax.psum((jax.value_and_grad(total) if differentiate else total)(own), AXIS)
+    @jax.shard_map(mesh=layout.mesh, in_specs=(WHOLE, WHOLE, BY_ROWS), out_specs=WHOLE)
+    def on_device(parameters: Array, model: Model, batch: Batch) -> Any:
+        remat = needs_remat(model.config, batch.tokens.size) if layout.remat is None else layout.remat
 
-        return jax.jit(
-            jax.shard_map(on_device, mesh=self.mesh, in_specs=(WHOLE, WHOLE, BY_ROWS), out_specs=WHOLE)
-        )
+        def total(parameters: Array) -> Array:
+            return loss(layout.unravel(parameters), model, *batch, remat=remat) * batch.mask[:, 1:].sum()
+
+        # As each device's own copy, the adapter is summed once at the end, and not matrix by matrix.
+        own = lax.pcast(parameters, AXIS, to="varying")
+        return lax.psum((jax.value_and_grad(total) if differentiate else total)(own), AXIS)
+
+    return on_device(parameters, model, batch)
 
 
 def needs_remat(config: Config, tokens: int) -> bool:

@@ -54,7 +54,7 @@ class Run:
         finally:
             self._save_checkpoint()
         if self._leads:
-            adapter = self._trainer.unravel(parallel.to_host(self._good.parameters))
+            adapter = self._trainer.layout.unravel(parallel.to_host(self._good.parameters))
             save(self._plan.outputs.adapter, adapter, self._trainer.model)
 
     def _steps(self, interrupted: Callable[[], bool]) -> Iterator[Metrics]:

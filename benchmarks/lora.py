@@ -1,0 +1,108 @@
+"""A LoRA step beside PyTorch with PEFT: rank 8 on all linear layers, with Adam. It takes about 7 minutes.
+
+Each side has a process of its own, which gives its peak memory. Both are alive at once, in about 16 GB.
+"""
+
+import contextlib
+import functools
+import multiprocessing
+import re
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from benchmarks.timing import Row
+
+TOKENS, LONG_TOKENS, RANK, RATE = 256, 2048, 8, 1e-4
+PEER = "PyTorch with PEFT, float32"
+
+Step = Callable[[], object]
+
+
+def _token_ids(count: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(1000, size=(1, count), dtype=np.int32)
+
+
+def _our_step(path: Path, tokens: int, activations: str, remat: bool) -> Step:
+    """The step that `tljax finetune` takes."""
+    import jax
+
+    from tljax import llm
+    from tljax.llm.lora import batches, parallel, trainer
+
+    model, _ = llm.load(path, activations)
+    ours = trainer.Trainer(model, llm.lora.init(model, jax.random.key(0), RANK), jax.devices()[:1], remat)
+    batch = batches.Batch(_token_ids(tokens + 1), np.ones((1, tokens + 1), bool))
+    state = parallel.replicate(ours.initial, ours.mesh)
+
+    def step() -> None:
+        nonlocal state
+        state = jax.block_until_ready(trainer.updated(state, ours.gradient(state, [batch])[2], 0, RATE))
+
+    return step
+
+
+def _peer_step(size: str, threads: int) -> Step:
+    import peft
+    import torch
+    import transformers
+
+    torch.set_num_threads(threads)
+    name = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+    base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = peft.get_peft_model(
+        base, peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
+    )
+    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], RATE)
+    ids = torch.tensor(_token_ids(TOKENS), dtype=torch.long)
+
+    def step() -> None:
+        model(ids, labels=ids, use_cache=False).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+@functools.cache
+def _prepared(make: Callable[..., Step], *arguments: object) -> Step:
+    return make(*arguments)
+
+
+def _take_step(make: Callable[..., Step], *arguments: object) -> float:
+    """Runs in a side's process, and gives that process's peak memory so far, in GB."""
+    _prepared(make, *arguments)()
+    # getrusage would count the memory of the parent too.
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e9
+
+
+@contextlib.contextmanager
+def _side(make: Callable[..., Step], *arguments: object) -> Iterator[Callable[[], float]]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        yield lambda: process.submit(_take_step, make, *arguments).result()
+
+
+def run(size: str = "1.7B") -> Iterator["Row"]:
+    # These import JAX, which must not count in the peer's memory.
+    from benchmarks import peers
+    from benchmarks.timing import Row, race
+
+    path, what = peers.model_file(size, "Q4_K_M"), f"LoRA step, {size}"
+    with (
+        _side(_our_step, path, TOKENS, "f32", False) as f32,
+        _side(_our_step, path, TOKENS, "int8", False) as int8,
+        _side(_peer_step, size, peers.THREADS) as peer,
+    ):
+        *ours, theirs = race(f32, int8, peer, rounds=2)
+        for mode, seconds in zip(("f32", "int8"), ours, strict=True):
+            measure = f"{what}, {TOKENS} tokens, {mode} activations"
+            yield Row(measure, "tokens/s", TOKENS / seconds, PEER, TOKENS / theirs, ">= 1.25")
+        yield Row(f"{what}, {TOKENS} tokens, f32, peak memory", "GB", f32(), PEER, peer(), "<= 0.3")
+    with _side(_our_step, path, LONG_TOKENS, "f32", True) as long:
+        yield Row(
+            f"{what}, {LONG_TOKENS:,} tokens, f32, remat, peak memory", "GB", long(), "the limit", 4, "<= 1"
+        )

@@ -1,0 +1,150 @@
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import jax
+import numpy as np
+import pytest
+
+from tests.llm.lora.runs import FLAGS, RECORDS, curve, read_metrics, write_inputs, write_lines
+from tljax.cli import finetune, main, shared
+from tljax.llm.lora import training
+from tljax.llm.lora.checkpoint import read_checkpoint
+
+COMMAND = ["finetune", "model.gguf", "data.jsonl", "-o", "a.gguf", *FLAGS]
+
+
+@pytest.fixture(autouse=True)
+def _inputs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_inputs(tmp_path, tied=False)
+
+
+def test_train_and_then_use_the_adapter(tmp_path, capsys):
+    write_lines(tmp_path / "held.jsonl", [*RECORDS[:2], {"text": "x" * 99}])
+    assert main([*COMMAND, "--steps", "60", "--max-length", "32", "--held-out-data", "held.jsonl"]) == 0
+    out, err = capsys.readouterr()
+    assert [line.partition(":")[0] for line in out.splitlines()] == ["step 0", "step 60"]
+    assert all(part in err for part in ("1 truncated to 32", "60/60", "loss ", "tokens/s", "wrote a.gguf"))
+    (tmp_path / "text.txt").write_text("the cat is the the" * 4)
+    figures = []
+    for flags in ([], ["--lora", "a.gguf"]):
+        assert main(["perplexity", "model.gguf", "-f", "text.txt", "-c", "16", *flags]) == 0
+        figures.append(float(capsys.readouterr().out.split()[-1]))
+    assert figures[1] < 0.5 * figures[0]
+    assert main(["generate", "model.gguf", "-p", "Hello 3", "--temp", "0", "--lora", "a.gguf"]) == 0
+    assert capsys.readouterr().out.startswith("the cat is")
+
+    assert main(COMMAND) == 1
+    assert "--resume, or replace it with --overwrite" in capsys.readouterr().err
+    assert main([*COMMAND, "--overwrite"]) == 0
+    assert len(curve(read_metrics(tmp_path / "a.metrics.jsonl"))) == 6
+
+
+def test_ctrl_c_saves_a_checkpoint(tmp_path, monkeypatch, capsys):
+    def update_and_press(state, gradient, done, rate, update=training.updated):
+        if done == 2:
+            signal.raise_signal(signal.SIGINT)
+        return update(state, gradient, done, rate)
+
+    monkeypatch.setattr(training, "updated", update_and_press)
+    handler = signal.getsignal(signal.SIGINT)
+    assert main(COMMAND) == 130
+    assert "saved step 3" in capsys.readouterr().err and signal.getsignal(signal.SIGINT) is handler
+    assert read_checkpoint(tmp_path / "a.checkpoint").step == 3
+
+
+def test_running_out_of_memory_is_one_line(monkeypatch, capsys):
+    def exhausted(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    monkeypatch.setattr(training.Trainer, "evaluate", exhausted)
+    assert main(COMMAND) == 1
+    assert "lower --batch-size" in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([*COMMAND, "--resume"], "no checkpoint a.checkpoint"),
+        ([*COMMAND, "--targets", "attn_norm"], "llama.cpp"),
+        ([*COMMAND, "--lr", "nan"], "learning rate"),
+        ([*COMMAND, "--held-out", "12"], "leaves none"),
+        ([*COMMAND, "--held-out-data", "absent.jsonl"], "absent.jsonl: No such file"),
+        ([*COMMAND, "-o", "model.gguf", "--overwrite"], "is an input"),
+        ([*COMMAND, "-o", "notes.txt"], "exists and is not an adapter"),
+        ([*COMMAND, "-o", "absent/a.gguf"], "no folder absent"),
+        ([*COMMAND, "-o", "."], "is a folder"),
+        ([*COMMAND, "--processes", "2"], "needs all of"),
+        ([*COMMAND, "--coordinator", "localhost", "--processes", "2", "--process-id", "0"], "HOST:PORT"),
+        (["generate", "model.gguf", "-p", "a", "--lora", "model.gguf"], "not a LoRA adapter"),
+        (["generate", "model.gguf", "-p", "a", "--lora", "absent.gguf"], "no such file"),
+    ],
+)
+def test_mistakes_are_reported_before_the_weights_are_read(tmp_path, monkeypatch, capsys, arguments, cause):
+    monkeypatch.delattr(finetune, "Run")
+    monkeypatch.delattr(shared, "read_model")
+    (tmp_path / "notes.txt").write_text("keep")
+    before = sorted(tmp_path.iterdir())
+    assert main(arguments) == 1
+    assert cause in capsys.readouterr().err.splitlines()[-1]
+    assert sorted(tmp_path.iterdir()) == before
+
+
+@pytest.fixture
+def start(tmp_path_factory):
+    """Starts the command in a process with one device. None outlives the test."""
+    processes = []
+    cache = {"XDG_CACHE_HOME": str(tmp_path_factory.getbasetemp()), "JAX_NUM_CPU_DEVICES": "1"}
+
+    def start(*flags):
+        processes.append(
+            subprocess.Popen([sys.executable, "-m", "tljax", *COMMAND, *flags], env=os.environ | cache)
+        )
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.wait()
+
+
+def wait_for_steps(process, metrics, count):
+    while not metrics.exists() or metrics.read_text().count("\n") <= count:
+        assert process.poll() is None
+        time.sleep(0.01)
+
+
+@pytest.mark.slow
+def test_a_killed_run_resumes_to_the_same_adapter(tmp_path, start):
+    assert start("--steps", "500", "-o", "whole.gguf").wait() == 0
+    killed = start("--steps", "500")
+    wait_for_steps(killed, tmp_path / "a.metrics.jsonl", 25)
+    killed.kill()
+    assert killed.wait() == -signal.SIGKILL and 0 < read_checkpoint(tmp_path / "a.checkpoint").step < 500
+    assert start("--steps", "500", "--resume").wait() == 0
+    assert (tmp_path / "a.gguf").read_bytes() == (tmp_path / "whole.gguf").read_bytes()
+    assert curve(read_metrics(tmp_path / "a.metrics.jsonl")) == curve(
+        read_metrics(tmp_path / "whole.metrics.jsonl")
+    )
+
+
+@pytest.mark.slow
+def test_two_processes_stop_together_and_give_one_device_s_curve(tmp_path, start):
+    def pair(*flags):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            cluster = ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--processes", "2"]
+        return [start(*cluster, "--process-id", str(index), *flags) for index in range(2)]
+
+    first, second = pair("--steps", "100000")
+    wait_for_steps(first, tmp_path / "a.metrics.jsonl", 3)
+    second.send_signal(signal.SIGINT)
+    assert [first.wait(120), second.wait(120)] == [130, 130]
+    steps = str(read_checkpoint(tmp_path / "a.checkpoint").step + 5)
+    assert [process.wait(300) for process in pair("--steps", steps, "--resume")] == [0, 0]
+    assert start("--steps", steps, "-o", "one.gguf").wait() == 0
+    two, one = (curve(read_metrics(tmp_path / f"{name}.metrics.jsonl")) for name in ("a", "one"))
+    np.testing.assert_allclose(two, one, rtol=1e-3)

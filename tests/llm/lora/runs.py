@@ -1,0 +1,60 @@
+"""A tiny model and data set that most fine-tuning tests share, so that they share compiles too."""
+
+import json
+
+import jax
+import numpy as np
+
+from tests.llm.tiny_models import write_tiny_model
+from tljax.llm import LowRank
+from tljax.llm.lora.plan import Plan
+from tljax.llm.lora.training import Run
+from tljax.llm.model import targets_of
+
+RECORDS = [{"prompt": f"Hello {n}", "completion": "the cat is" + " the" * (n % 5)} for n in range(12)]
+OPTIONS = {"rank": 2, "targets": ("attn_v", "ffn_down"), "lr": 0.01, "steps": 6}
+FLAGS = ["--rank", "2", "--targets", "attn_v,ffn_down", "--lr", "0.01", "--steps", "6"]
+
+
+def write_lines(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def write_inputs(folder, **model_options):
+    model = write_tiny_model(folder / "model.gguf", layers=1, type="Q8_0", **model_options)
+    return model, write_lines(folder / "data.jsonl", RECORDS)
+
+
+def train(model, data, output, devices=1, resume=False, interrupted=lambda: False, **options):
+    """Run in this process, and return the lines of the metrics file."""
+    plan = Plan(model, data, output, options if resume else OPTIONS | options, resume=resume)
+    Run(plan, jax.devices()[:devices]).train(lambda _: None, interrupted)
+    return read_metrics(plan.outputs.metrics)
+
+
+def read_metrics(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def curve(metrics, key="loss"):
+    return [line[key] for line in metrics if key in line]
+
+
+def random_adapter(model, rank=3, scale=1.5, seed=0):
+    """An update to every target, with no factor zero."""
+    random = np.random.default_rng(seed)
+
+    def factor(*shape):
+        return random.standard_normal(shape, np.float32) * np.float32(0.1)
+
+    return {
+        name: LowRank(factor(rank, k), factor(n, rank), scale) for name, (n, k) in targets_of(model).items()
+    }
+
+
+def assert_trees_close(got, expected, tolerance):
+    assert jax.tree.structure(got) == jax.tree.structure(expected)
+    for (path, ours), theirs in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(expected), strict=True):
+        error = np.linalg.norm(np.asarray(ours) - np.asarray(theirs))
+        assert error <= tolerance * np.linalg.norm(theirs), jax.tree_util.keystr(path)
