@@ -43,9 +43,9 @@ def test_narrow_types_are_accurate_to_their_precision(case, dtype):
         expected = quick_jit(value_and_gradients)(*(x.astype(float) for x in rounded))
     for ours, exact in zip(*(map(np.asarray, jax.tree.leaves(x)) for x in (actual, expected)), strict=True):
         assert ours.dtype == dtype
-        assert (
-            np.abs(ours.astype(float) - exact).max() <= 16 * float(jnp.finfo(dtype).eps) * np.abs(exact).max()
-        )
+        relative = 16 * float(jnp.finfo(dtype).eps) * np.abs(exact).max()
+        # A small gradient can be the difference of float32 terms near 1, and carries their rounding.
+        assert np.abs(ours.astype(float) - exact).max() <= relative + 2 * np.finfo(np.float32).eps
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
