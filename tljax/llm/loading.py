@@ -43,7 +43,7 @@ def read_model(file: ModelFile, config: Config, activations: str) -> Model:
         layers=tuple(with_prefix(f"blk.{index}.") for index in range(config.layers)),
         norm=tensors["output_norm.weight"],
         head=tensors.get("output.weight"),
-        rope_factors=tensors.get("rope_freqs.weight"),
+        rope_factors=tuple(vectors["rope_freqs.weight"].tolist()) if "rope_freqs.weight" in vectors else None,
         config=config,
         activations=activations,
     )

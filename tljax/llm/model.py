@@ -2,9 +2,11 @@
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -30,7 +32,7 @@ class Model:
     layers: tuple[Weights, ...]
     norm: Array
     head: QTensor | None  # None where the embedding serves as the head
-    rope_factors: Array | None
+    rope_factors: tuple[float, ...] | None = field(metadata={"static": True})
     config: Config = field(metadata={"static": True})
     activations: str = field(default="f32", metadata={"static": True})
 
@@ -60,7 +62,7 @@ class Model:
             raise ValueError(f"embeddings must be [..., seq, {config.width}], got shape {states[0].shape}")
         if (seq := states[0].shape[-2]) > config.context_length:
             raise ValueError(f"{seq:,} tokens do not fit the model's context of {config.context_length:,}")
-        rotation = rotation_at(self, jnp.arange(seq))
+        rotation = jax.device_put(rotation_at(self, np.arange(seq)))
         for weights, updates in zip(self.layers, updates_by_layer(self, adapter), strict=True):
             states.append(layer(settings_of(self), weights, updates, states[-1], rotation, remat=remat))
         return states
@@ -93,10 +95,15 @@ def settings_of(model: Model) -> Settings:
     return Settings(model.config, model.activations, kernels.resolve(None))
 
 
-def rotation_at(model: Model, positions: Array) -> Rotation:
-    config = model.config
-    scaled = positions.astype(jnp.float32) * config.rope_scale
-    return ops.rope_tables(scaled, config.head_dim, config.rope_base, model.rope_factors)
+def rotation_at(model: Model, positions: Any) -> Rotation:
+    """Rope's tables. NumPy positions give constants, whose sines XLA cannot repeat in every layer."""
+    config, xp = model.config, positions.__array_namespace__()
+    frequencies = config.rope_base ** (-np.arange(0, config.head_dim, 2) / config.head_dim)
+    frequencies *= config.rope_scale / np.array(model.rope_factors or 1.0)
+    angles = xp.multiply(
+        *xp.broadcast_arrays(positions.astype("float32")[..., None], np.float32(frequencies))
+    )
+    return xp.cos(angles), xp.sin(angles)
 
 
 def targets_of(model: Model) -> Targets:
