@@ -28,7 +28,6 @@ CARDS = {
     86: ("NVIDIA A10G", 80, 99),
     89: ("NVIDIA GeForce RTX 4090", 128, 99),
     90: ("NVIDIA H100 80GB HBM3", 132, 227),
-    100: ("NVIDIA B200", 148, 227),
     120: ("NVIDIA GeForce RTX 5090", 170, 99),
 }
 _END = "end of program: "

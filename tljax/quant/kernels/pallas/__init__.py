@@ -21,7 +21,7 @@ CHUNK_VALUES = 1 << 23
 _MOST_WORDS = 1 << 29
 # Where six bfloat16 products on the tensor cores are rated faster than one in float32. Together they
 # keep float32's precision, which tf32 would not.
-_FAST_TENSOR_CORES = (80, 90, 100)
+_FAST_TENSOR_CORES = (80, 90)
 
 
 @dataclass(frozen=True)

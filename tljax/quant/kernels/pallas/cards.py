@@ -8,7 +8,7 @@ import jax
 
 # For each jax release, the compute capabilities that tests/quant/gpu has compiled for. Where Mosaic GPU
 # emits an instruction that a card lacks, LLVM ends the process, so nothing else may be tried.
-_FROM_TURING_ON = (75, 80, 86, 89, 90, 100, 120)
+_FROM_TURING_ON = (75, 80, 86, 89, 90, 120)
 COMPILES = {
     (0, 10, 2): (90,),
     (0, 11, 2): _FROM_TURING_ON,
@@ -21,7 +21,6 @@ _NAMES = {
     86: r"A10G?|A40|RTX 30\d0|RTX A\d000",
     89: r"L4|L40S?|RTX 40\d0|Ada",
     90: r"G?H[128]00|H20",
-    100: r"G?B[12]00",
     120: r"RTX 50\d0|RTX PRO",
 }
 _H100_MULTIPROCESSORS = 132
