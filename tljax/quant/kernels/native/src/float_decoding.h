@@ -7,11 +7,6 @@
 
 namespace tljax {
 
-template <class F>
-INLINE Floats code_value(Words codes, int byte) {
-  return to_floats(F::kSigned ? signed_byte(codes, byte) : unsigned_byte(codes, byte));
-}
-
 // Decodes one span of a strip. Value j goes to panel[j].
 using SpanDecoder = void (*)(const Weights& w, int64_t strip, int64_t span, Strip* panel);
 
@@ -27,7 +22,7 @@ INLINE void decode_block(const F& block, int half, Strip* __restrict panel) {
   }
   ROLLED for (int g = 0; g < kGroups<F>; ++g) {
     UNROLLED for (int j = 0; j < F::kGroup; ++j) {
-      const Floats code = code_value<F>(codes[g * (F::kGroup / 4) + j / 4], j % 4);
+      const Floats code = byte_value<F::kSigned>(codes[g * (F::kGroup / 4) + j / 4], j % 4);
       panel[g * F::kGroup + j].half[half] = fma(code, steps[g], bases[g]);
     }
   }
@@ -57,7 +52,7 @@ INLINE void add_row_times_group(const F (&blocks)[2], int g, const float* x, flo
     const Words codes[2] = {blocks[0].codes(g * (F::kGroup / 4) + j), blocks[1].codes(g * (F::kGroup / 4) + j)};
     UNROLLED for (int i = 0; i < 8; ++i) {
       const int byte = i / 2, v = i % 2;
-      const Floats code = code_value<F>(codes[v], byte), value = splat(x[4 * j + byte]);
+      const Floats code = byte_value<F::kSigned>(codes[v], byte), value = splat(x[4 * j + byte]);
       Floats& dot = dots[v][byte % 2];
       if (j > 0 || byte > 1) dot = fma(code, value, dot);
       else if (byte == 0 && F::kOffset) dot = fma(code, value, splat(sum));

@@ -2,7 +2,7 @@
 // from the layout that layout.py describes.
 //
 // In a quantized block, value = d * scale(group) * (code - kOffset) + bias(group). `codes(j)` holds the
-// codes of values 4j to 4j + 3, and `scales(i)` the signed scales of groups 4i to 4i + 3, a byte each.
+// codes of values 4j to 4j + 3, and `scales(i)` the scales of groups 4i to 4i + 3, a byte each.
 #pragma once
 
 #include "matrix.h"
@@ -10,16 +10,10 @@
 
 namespace tljax {
 
-// Moves a field of `count` bits within every byte, and clears the rest.
-INLINE Words field(Words word, int from, int count, int to = 0) {
-  const uint32_t mask = (0x01010101u * ((1u << count) - 1)) << to;
-  return (from >= to ? word >> (from - to) : word << (to - from)) & mask;
-}
-
 template <int kValuesInBlock, int kBytesInBlock>
 struct Block {
   static constexpr int kValues = kValuesInBlock, kBytes = kBytesInBlock, kGroup = 32, kOffset = 0;
-  static constexpr bool kFloat = false, kBiased = false, kSigned = false;
+  static constexpr bool kFloat = false, kBiased = false, kSigned = false, kSignedScales = true;
 
   INLINE Block(const uint32_t* rows, int64_t index) {
     if constexpr (kBytes % 4 == 0) {
@@ -82,12 +76,12 @@ struct Q8_0 : Block<32, 34> {
 struct Q2_K : Block<256, 84> {
   using Block::Block;
   static constexpr int kBits = 2, kGroup = 16;
-  static constexpr bool kBiased = true;
+  static constexpr bool kBiased = true, kSignedScales = false;
   INLINE Floats d() const { return low_half(word(20)); }
   INLINE Words codes(int j) const { return crumbs(4, j); }
   INLINE Words scales(int i) const { return field(word(i), 0, 4); }
   INLINE Floats bias(int g) const {
-    return -high_half(word(20)) * to_floats(unsigned_byte(field(word(g / 4), 4, 4), g % 4));
+    return -high_half(word(20)) * byte_value<false>(field(word(g / 4), 4, 4), g % 4);
   }
 };
 
@@ -101,10 +95,10 @@ struct Q3_K : Block<256, 110> {
 template <int kBytes>
 struct SixBitScales : Block<256, kBytes> {
   using Block<256, kBytes>::Block;
-  static constexpr bool kBiased = true;
+  static constexpr bool kBiased = true, kSignedScales = false;
   INLINE Words scales(int i) const { return six_bits(0, i); }
   INLINE Floats bias(int g) const {
-    return -high_half(this->word(0)) * to_floats(unsigned_byte(six_bits(1, g / 4), g % 4));
+    return -high_half(this->word(0)) * byte_value<false>(six_bits(1, g / 4), g % 4);
   }
   INLINE Words six_bits(int mins, int i) const {
     const Words first = this->word(1 + mins);
@@ -184,7 +178,7 @@ constexpr int kGroups = F::kValues / F::kGroup;
 template <class F>
 INLINE Floats code_step(const F& block, int g) {
   if constexpr (kGroups<F> == 1) return block.d();
-  else return block.d() * to_floats(signed_byte(block.scales(g / 4), g % 4));
+  else return block.d() * byte_value<F::kSignedScales>(block.scales(g / 4), g % 4);
 }
 
 template <class F>

@@ -75,9 +75,11 @@ INLINE Ints unsigned_byte(Words word, int byte) {
   return Ints(byte == 0 ? word & 255 : byte == 3 ? word >> 24 : shuffle_bytes(word, 0x80808000 + byte));
 }
 
-// A signed byte of each word, in both of the word's shorts.
+// A byte of each word, in both of the word's shorts.
+template <bool kSigned>
 INLINE Shorts spread_byte(Words word, int byte) {
-  return Shorts(shuffle_bytes(word, 0x00800080 + 0x01000100 * byte)) >> 8;
+  if constexpr (kSigned) return Shorts(shuffle_bytes(word, 0x00800080 + 0x01000100 * byte)) >> 8;
+  else return Shorts(shuffle_bytes(word, 0x80008000 + 0x00010001 * byte));
 }
 
 // Unsigned bytes times signed bytes, summed in pairs.
@@ -137,8 +139,9 @@ INLINE void pin([[maybe_unused]] Vector& value) {
 INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 INLINE Ints unsigned_byte(Words word, int byte) { return Ints((word >> (8 * byte)) & 255); }
 
+template <bool kSigned>
 INLINE Shorts spread_byte(Words word, int byte) {
-  Words value = Words(signed_byte(word, byte));
+  Words value = Words(kSigned ? signed_byte(word, byte) : unsigned_byte(word, byte));
   return Shorts((value & 0xffff) | (value << 16));
 }
 
@@ -184,6 +187,24 @@ inline Half to_half(float value) {
 }
 
 #endif
+
+// Moves a field of `count` bits within every byte, and clears the rest.
+INLINE Words field(Words word, int from, int count, int to = 0) {
+  const uint32_t mask = 0x01010101u * ((1u << count) - 1);
+#if defined(__AVX2__) && !defined(__AVX512BW__)
+  // AVX2 can mask straight from memory but not shift, so the compiler is kept from reordering the two.
+  word &= mask << from;
+  asm("" : "+x"(word));
+  return from >= to ? word >> (from - to) : word << (to - from);
+#else
+  return (from >= to ? word >> (from - to) : word << (to - from)) & (mask << to);
+#endif
+}
+
+template <bool kSigned>
+INLINE Floats byte_value(Words word, int byte) {
+  return to_floats(kSigned ? signed_byte(word, byte) : unsigned_byte(word, byte));
+}
 
 INLINE Floats high_half(Words word) { return low_half(word >> 16); }
 INLINE Floats load_floats(const float* from) { return load<Floats>(from); }
