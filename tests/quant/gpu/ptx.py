@@ -29,7 +29,7 @@ _ARITHMETIC = {
     "fma": lambda a, b, c: (a.astype(np.float64) * b + c).astype(np.float32),
     "shl": operator.lshift,
     "shr": operator.rshift,
-    "bfe": lambda word, start, length: word >> start & (1 << length) - 1,
+    "bfe": lambda word, start, length: word << (32 - start - length) >> (32 - length),
 }
 
 
@@ -87,7 +87,7 @@ class _ThreadBlock:
                 int(operand.replace("0f", "0x", operand.startswith("0f")).rstrip("U"), 0) % 2**64,
                 np.uint64,
             )
-        return bits.astype(f"u{dtype.itemsize}").view(dtype)
+        return (bits & 1 if type == "pred" else bits).astype(f"u{dtype.itemsize}").view(dtype)
 
     def put(self, operand, value):
         names = _members(operand)
