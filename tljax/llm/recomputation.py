@@ -19,7 +19,7 @@ def recomputed(function: Callable[..., Array], x: Array, *others: Any, keep_prod
     """
     checkpointed = jax.checkpoint(function, policy=lambda p, *_, **__: keep_products and p is qmatmul_p)
     leaves, structure = jax.tree.flatten((x, *others))
-    return _in_order(checkpointed, *structure.unflatten(match_varying(*leaves)))
+    return _in_order(checkpointed, *jax.tree.unflatten(structure, match_varying(*leaves)))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -29,10 +29,15 @@ def _in_order(function: Callable[..., Array], *arguments: Any) -> Array:
 
 
 def _backward(_: Callable[..., Array], pull_back: Any, g: Array) -> Any:
+    lost = jnp.isnan(g[..., :1])
+
     def delayed(kept: Any) -> Any:
-        """An activation is unchanged wherever the gradient is a number, but cannot be known before g is."""
-        by_token = jnp.shape(kept)[:-1] == g.shape[:-1] and jnp.issubdtype(kept.dtype, jnp.floating)
-        return jnp.where(jnp.isnan(g[..., :1]), jnp.nan, kept) if by_token else kept
+        """What was kept is unchanged wherever the gradient is a number, but cannot be known before g is."""
+        if not jnp.issubdtype(kept.dtype, jnp.floating):
+            return kept
+        if kept.ndim == 1:  # XLA would broadcast every layer's norm weights to full size at the start.
+            return jnp.where(lost.all(), jnp.nan, kept)
+        return jnp.where(lost, jnp.nan, kept) if kept.shape[:-1] == g.shape[:-1] else kept
 
     return jax.tree.map(delayed, pull_back)(g)
 

@@ -32,15 +32,17 @@ def init(
     # A token is a one-hot input, so only one column of the embedding's `a` acts at a time.
     fan_in = {name: 1 if name == "token_embd" else k for name, (_, k) in chosen.items()}
     return {
-        name: LowRank(*_factors(key, index, rank, shape, fan_in[name] ** -0.5), scale)
+        name: _new_update(key, index, fan_in[name] ** -0.5, rank, shape, scale)
         for index, (name, shape) in enumerate(chosen.items())
     }
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _factors(key: Array, index: int, rank: int, shape: tuple[int, int], bound: float) -> tuple[Array, Array]:
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+def _new_update(
+    key: Array, index: int, bound: float, rank: int, shape: tuple[int, int], scale: float
+) -> LowRank:
     a = jax.random.uniform(jax.random.fold_in(key, index), (rank, shape[1]), jnp.float32, -bound, bound)
-    return a, jnp.zeros((shape[0], rank), jnp.float32)
+    return LowRank(a, jnp.zeros((shape[0], rank), jnp.float32), scale)
 
 
 def checked_alpha(rank: int, alpha: float | None) -> float:

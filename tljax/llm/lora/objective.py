@@ -53,7 +53,7 @@ def _head_loss(model: Model, update: Adapter, hidden: Array, labels: Array) -> A
     labels = jnp.pad(labels.ravel()[order], (0, spare), constant_values=-1)
     # Devices skip different chunks, so a sum over devices must not be left inside the loop.
     leaves, structure = jax.tree.flatten(((model.norm, update), hidden, labels))
-    parameters, hidden, labels = structure.unflatten(match_varying(*leaves))
+    parameters, hidden, labels = jax.tree.unflatten(structure, match_varying(*leaves))
     return _summed(model, parameters, hidden.reshape(-1, rows, hidden.shape[-1]), labels.reshape(-1, rows))
 
 
@@ -62,14 +62,15 @@ def _chunk_loss(model: Model, parameters: Any, hidden: Array, labels: Array) -> 
     return ops.cross_entropy(replace(model, norm=norm).logits(hidden, update), labels) * (labels >= 0).sum()
 
 
-def _unless_unlabelled(function: Callable[..., Any], hidden: Array, labels: Array, zeros: Any) -> Any:
+def _unless_unlabelled(function: Callable[..., Any], chunk: tuple[Array, Array], zeros: Any) -> Any:
+    hidden, labels = chunk
     return lax.cond((labels >= 0).any(), lambda: function(hidden, labels), lambda: zeros)
 
 
 @jax.custom_vjp
 def _summed(model: Model, parameters: Any, hidden: Array, labels: Array) -> Array:
     chunk_loss, zero = functools.partial(_chunk_loss, model, parameters), jnp.zeros_like(hidden, shape=())
-    return lax.map(lambda chunk: _unless_unlabelled(chunk_loss, *chunk, zero), (hidden, labels)).sum()
+    return lax.map(lambda chunk: _unless_unlabelled(chunk_loss, chunk, zero), (hidden, labels)).sum()
 
 
 def _forward(model: Model, parameters: Any, hidden: Array, labels: Array) -> tuple[Array, Any]:
@@ -78,7 +79,7 @@ def _forward(model: Model, parameters: Any, hidden: Array, labels: Array) -> tup
     zeros = jax.tree.map(jnp.zeros_like, (hidden[0, 0, 0], (parameters, hidden[0])))
 
     def add_chunk(sums: Any, chunk: tuple[Array, Array]) -> tuple[Any, Array]:
-        value, (by_parameters, by_hidden) = _unless_unlabelled(differentiated, *chunk, zeros)
+        value, (by_parameters, by_hidden) = _unless_unlabelled(differentiated, chunk, zeros)
         return jax.tree.map(jnp.add, sums, (value, by_parameters)), by_hidden
 
     (total, by_parameters), by_hidden = lax.scan(add_chunk, (zeros[0], zeros[1][0]), (hidden, labels))

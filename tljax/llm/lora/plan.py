@@ -41,7 +41,7 @@ class Plan:
         self.resumed = read_checkpoint(self.outputs.checkpoint) if resume else None
         earlier = self.resumed.options if self.resumed else Options()
         # A count of epochs replaces an earlier count of steps.
-        changes = ({"steps": None} if "epochs" in chosen else {}) | dict(chosen)
+        changes: dict[str, Any] = {"steps": None, **chosen} if "epochs" in chosen else dict(chosen)
         self.options = options = dataclasses.replace(earlier, **changes)
 
         files = [data] if held_out_data is None else [data, held_out_data]
