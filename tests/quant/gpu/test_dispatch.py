@@ -78,7 +78,7 @@ def test_lowers_with_64_bit_types_enabled(dtype):
 
 
 def test_lowers_under_shard_map():
-    mesh = jax.sharding.AbstractMesh((2,), ("n",))
+    mesh = jax.sharding.AbstractMesh((2,), ("n",), (jax.sharding.AxisType.Auto,))
     split = jax.shard_map(tl.qmatmul, mesh=mesh, in_specs=(jax.P(), jax.P("n")), out_specs=jax.P(None, "n"))
     x, q = jax.ShapeDtypeStruct((1, 64), np.float32), tl.QTensor.abstract("Q8_0", (64, 64))
     assert kernel_calls(jax.jit(split).trace(x, q).lower(lowering_platforms=("cuda",)).as_text()) == 1
