@@ -105,6 +105,7 @@ def test_stacked_weights_under_scan_and_vmap():
 def test_it_runs_with_jit_disabled():
     (q, w), x = random_weight("Q8_0", 16, 32), normal(32)
     with jax.disable_jit():
+        assert relative_error(tl.qmatmul(x, q), w @ x) < 1e-5
         assert relative_error(jax.grad(lambda x: tl.qmatmul(x, q).sum())(x), w.sum(0)) < 1e-5
 
 

@@ -53,8 +53,9 @@ def check_activations(activations: str) -> None:
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _checked(x: Array, weights: tuple[QTensor, ...], int8: bool, kernel: str) -> list[Array]:
-    if not isinstance(x, Array) or not jnp.issubdtype(x.dtype, jnp.floating):
-        raise TypeError(f"qmatmul takes an array of floats as x, got {getattr(x, 'dtype', type(x).__name__)}")
+    x = jnp.asarray(x)
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(f"qmatmul takes an array of floats as x, got {x.dtype}")
     for q in weights:
         if len(q.shape) != 2:
             raise ValueError(f"qmatmul takes one matrix, got a stack of shape {q.shape}; use vmap or scan")
