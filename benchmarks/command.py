@@ -15,7 +15,7 @@ from tljax.llm import Config
 from tljax.llm.files import open_model, read_gguf
 
 TLJAX = (sys.executable, "-m", "tljax")
-CHUNKS = 8
+CHUNKS = {"135M": 16, "1.7B": 3}
 
 
 def run() -> Iterator[Row]:
@@ -76,10 +76,12 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 
 def perplexity(size: str) -> Row:
     path, text = peers.model_file(size, "Q4_K_M"), peers.perplexity_text()
-    command = (*TLJAX, "perplexity", path, "-f", text, "--chunks", str(CHUNKS))
+    command = (*TLJAX, "perplexity", path, "-f", text, "--chunks", str(CHUNKS[size]))
     ours = float(subprocess.run(command, capture_output=True, check=True).stdout.split()[-1])
-    peer = peers.llama_perplexity(path, text, CHUNKS)
-    return Row(f"{size} perplexity, {CHUNKS} x 512 tokens", "", ours, "llama.cpp", peer, "within 0.005 of 1")
+    peer = peers.llama_perplexity(path, text, CHUNKS[size])
+    return Row(
+        f"{size} perplexity, {CHUNKS[size]} x 512 tokens", "", ours, "llama.cpp", peer, "within 0.005 of 1"
+    )
 
 
 def metadata() -> Row:

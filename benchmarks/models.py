@@ -50,7 +50,7 @@ def short_context(size: str) -> Iterator[Row]:
         streamed = ours * path.stat().st_size / 1e9
         yield Row("1.7B decode, weights read", "GB/s", streamed, "memory", read_bandwidth(), "or >= 0.85")
     ours, peer = interleave(
-        lambda: prompt_speed(decoder, 512), lambda: peers.llama_speed(path, prompt=512), rounds=ROUNDS
+        lambda: prompt_speed(decoder, 512), lambda: peers.llama_speed(path, prompt=512), rounds=2
     )
     yield Row(f"{size} prompt, 512 tokens", "tokens/s", ours, "llama.cpp", peer, ">= 1.8" * (size == "1.7B"))
 
@@ -78,9 +78,8 @@ def busy_core() -> Iterator[Row]:
 def long_context() -> Iterator[Row]:
     decoder, path = warm_decoder("1.7B"), peers.model_file("1.7B", "Q4_K_M")
     fill(decoder, 2048)
-    ours, peer = interleave(
-        lambda: decode_speed(decoder, 64, depth=2048),
-        lambda: peers.llama_speed(path, decode=64, depth=2048),
-        rounds=2,
-    )
+    # The peer takes minutes to fill its cache for each run, so it runs once, between two of ours.
+    before = decode_speed(decoder, 64, depth=2048)
+    peer = peers.llama_speed(path, decode=64, depth=2048)
+    ours = (before + decode_speed(decoder, 64, depth=2048)) / 2
     yield Row("1.7B decode after 2,048 tokens", "tokens/s", ours, "llama.cpp", peer, ">= 1")

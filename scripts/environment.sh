@@ -19,7 +19,8 @@ use_environment() {
     if [ "$(cat "$venv/tljax-sources" 2>/dev/null)" != "$sources" ] || ! has_kernel; then
         rm -f "$venv"/tljax-extras-*
         echo "installing tljax into $venv and compiling its kernel: a few minutes, once" >&2
-        quietly pip install --editable ".[$1]"
+        quietly pip install --verbose --log "$venv/install.log" --editable ".[$1]"
+        has_kernel || echo "the kernel did not compile, so tljax will be slow: see $venv/install.log" >&2
         echo "$sources" >"$venv/tljax-sources"
     elif [ ! -e "$venv/tljax-extras-$1" ]; then
         echo "installing the packages for $1" >&2

@@ -24,7 +24,9 @@ WITH_EXAMPLES = [
 
 
 def code_of(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", PAGES[page].read_text(encoding="utf-8"), re.M | re.S))
+    return "\n".join(
+        re.findall(r"^```python\n(.*?)^```", PAGES[page].read_text(encoding="utf-8"), re.M | re.S)
+    )
 
 
 @pytest.mark.parametrize("module", WITH_EXAMPLES)

@@ -5,6 +5,7 @@ import pytest
 import tljax as tl
 from tests.llm.tiny_models import write_tiny_model
 from tljax import llm
+from tljax.llm import decoding
 from tljax.llm.decoding import Decoder
 
 GREEDY = {"temp": 0, "max_tokens": 8}
@@ -70,6 +71,28 @@ def test_a_chat_reads_only_what_is_new(tiny, monkeypatch):
     assert fresh.say("Why?") == second
 
 
+def test_a_chat_goes_on_after_ctrl_c_loses_its_cache(tiny, monkeypatch):
+    def interrupted(*arguments):
+        step(*arguments)
+        raise KeyboardInterrupt
+
+    chat, step = llm.Chat(*tiny, **GREEDY), decoding.decode_step
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(decoding, "decode_step", interrupted)
+        chat.say("Hello")
+    chat.messages.clear()
+    assert chat.say("Hello") == llm.generate(*tiny, "Hello", **GREEDY)
+
+
+def test_a_new_turn_ends_an_abandoned_reply(tiny):
+    chat = llm.Chat(*tiny, **GREEDY)
+    abandoned = chat.stream("Hello")
+    first = next(abandoned)
+    chat.say("Why?")
+    assert list(abandoned) == []
+    assert chat.messages[1]["content"] == first
+
+
 def test_a_message_past_the_context_leaves_the_chat_as_it_was(tiny):
     chat = llm.Chat(*tiny, **GREEDY)
     with pytest.raises(ValueError, match="no room in the model's context of 256"):
@@ -82,6 +105,8 @@ def test_nan_logits_are_reported(tiny):
     broken = {"output": llm.LowRank(np.full((1, 64), np.nan, np.float32), np.ones((320, 1), np.float32))}
     with pytest.raises(ValueError, match="NaN logits"):
         llm.generate(model, tokenizer, "Hello", adapter=broken)
+    with pytest.raises(ValueError, match="NaN logits"):
+        llm.perplexity(model, tokenizer, "x" * 20, 16, adapter=broken)
 
 
 @pytest.mark.parametrize(

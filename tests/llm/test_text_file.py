@@ -13,7 +13,8 @@ def test_every_way_of_saving_gives_the_same_text(tmp_path, encoding, newline):
 
 
 @pytest.mark.parametrize(
-    ("raw", "message"), [(b"ok\ncaf\xe9", ":2: this is not UTF-8"), (bytes(8), "binary")]
+    ("raw", "message"),
+    [(b"ok\ncaf\xe9", ":2: this is not UTF-8"), (bytes(8), "binary"), (b"stray\0 zero.", "binary")],
 )
 def test_other_bytes_are_refused(tmp_path, raw, message):
     (tmp_path / "text").write_bytes(raw)

@@ -47,6 +47,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, OSError, ModuleNotFoundError, MemoryError, FloatingPointError) as error:
         say(f"tljax: {_one_line(error)}")
         return 1
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        say(f"tljax: out of memory: {str(error).splitlines()[0]}")
+        return 1
     return 0
 
 
@@ -75,7 +80,7 @@ def _version() -> str:
 
 def _keep_compiled_programs() -> None:
     """Turns on JAX's persistent cache, unless the user has set it up or there is nowhere to write."""
-    if jax.config.jax_compilation_cache_dir is not None:
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tljax", "compiled")
     try:

@@ -1,5 +1,6 @@
 """Running the model against a cache. Two fixed shapes serve every length, so nothing compiles twice."""
 
+import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 
@@ -25,16 +26,9 @@ class Decoder:
 
     def __init__(self, model: Model, slots: int = 1, adapter: Adapter | None = None) -> None:
         self.model, self.adapter = model, adapter
-        self.tokens: list[list[int]] = [[] for _ in range(slots)]
         self._settings, self._updates = settings_of(model), updates_by_layer(model, adapter)
-        device = next(iter(model.norm.devices()))
-        paged = (
-            device.platform == "cpu" and kernels.for_platform("cpu", self._settings.kernel) is kernels.native
-        )
-        self._capacity = min(_FIRST_CAPACITY[paged], -(-model.config.context_length // CHUNK) * CHUNK) + CHUNK
-        dtype = jnp.float16 if model.activations == "int8" else jnp.float32
-        with jax.default_device(device):
-            self._cache = cache.allocate(model.config, slots, self._capacity, dtype, paged)
+        self._cache: list[cache.LayerCache] = []
+        self._start_empty(slots)
 
     def rewind(self, slot: int, length: int) -> None:
         """Forget all but the first `length` tokens."""
@@ -43,34 +37,58 @@ class Decoder:
     def read(self, slot: int, tokens: Sequence[int]) -> Iterator[Array]:
         """Append tokens, yielding the last layer's states [1, CHUNK, width] for each padded chunk."""
         for first in range(0, len(tokens), CHUNK):
-            part, start = tokens[first : first + CHUNK], len(self.tokens[slot])
-            self._make_room(start + CHUNK)
-            places = jax.device_put(cache.Places(np.int32([slot]), np.int32([start])))
-            padded = np.int32([[*part, *[0] * (CHUNK - len(part))]])
-            x, rotation = _inputs(self.model, self.adapter, padded, places)
-            # Layer by layer, there are only as many programs to compile as there are kinds of layer.
-            for i, (weights, updates) in enumerate(zip(self.model.layers, self._updates, strict=True)):
-                x, self._cache[i] = cached_layer(
-                    self._settings, weights, updates, x, rotation, self._cache[i], places
-                )
-            self.tokens[slot] += part
-            yield x.block_until_ready()
+            yield self._read_chunk(slot, tokens[first : first + CHUNK]).block_until_ready()
 
     def step(self, tokens: Sequence[int]) -> Array:
         """Append one token to each sequence, and give the logits [slots, vocab] of the next."""
         starts = [len(held) for held in self.tokens]
-        self._make_room(max(starts) + 1)
+        self.make_room(max(starts) + 1)
         inputs = np.array([tokens, starts], np.int32)
-        logits, self._cache = decode_step(self._settings, self.model, self.adapter, self._cache, inputs)
-        for held, token in zip(self.tokens, tokens, strict=True):
-            held.append(token)
+        with self._emptied_if_interrupted():
+            logits, self._cache = decode_step(self._settings, self.model, self.adapter, self._cache, inputs)
+            for held, token in zip(self.tokens, tokens, strict=True):
+                held.append(token)
         return logits
 
-    def _make_room(self, length: int) -> None:
+    def make_room(self, length: int) -> None:
         while self._capacity < length:
-            for i, past in enumerate(self._cache):
-                self._cache[i] = cache.doubled(past)
-            self._capacity *= 2
+            with self._emptied_if_interrupted():
+                for i, past in enumerate(self._cache):
+                    self._cache[i] = cache.doubled(past)
+                self._capacity *= 2
+
+    def _read_chunk(self, slot: int, tokens: Sequence[int]) -> Array:
+        start = len(self.tokens[slot])
+        self.make_room(start + CHUNK)
+        places = jax.device_put(cache.Places(*np.array([[slot], [start]], np.int32)))
+        padded = np.array([[*tokens, *[0] * (CHUNK - len(tokens))]], np.int32)
+        x, rotation = _inputs(self.model, self.adapter, padded, places)
+        # Layer by layer, there are only as many programs to compile as there are kinds of layer.
+        with self._emptied_if_interrupted():
+            for i, layer in enumerate(zip(self.model.layers, self._updates, strict=True)):
+                x, self._cache[i] = cached_layer(self._settings, *layer, x, rotation, self._cache[i], places)
+            self.tokens[slot] += tokens
+        return x
+
+    def _start_empty(self, slots: int) -> None:
+        config, device = self.model.config, next(iter(self.model.norm.devices()))
+        paged = (
+            device.platform == "cpu" and kernels.for_platform("cpu", self._settings.kernel) is kernels.native
+        )
+        dtype = jnp.float16 if self.model.activations == "int8" else jnp.float32
+        self.tokens: list[list[int]] = [[] for _ in range(slots)]
+        self._capacity = min(_FIRST_CAPACITY[paged], -(-config.context_length // CHUNK) * CHUNK) + CHUNK
+        with jax.default_device(device):
+            self._cache = cache.allocate(config, slots, self._capacity, dtype, paged)
+
+    @contextlib.contextmanager
+    def _emptied_if_interrupted(self) -> Iterator[None]:
+        """Ctrl-C can come after the old cache is donated and before the new one is kept."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            self._start_empty(len(self.tokens))
+            raise
 
 
 @jax.jit

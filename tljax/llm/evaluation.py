@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from collections.abc import Iterator
 
 import jax
@@ -14,6 +15,7 @@ from tljax.llm.decoding import CHUNK, Decoder
 from tljax.llm.layer import Settings
 from tljax.llm.low_rank import Adapter
 from tljax.llm.model import Model, settings_of
+from tljax.llm.sampling import DAMAGED
 from tljax.llm.text import Tokenizer
 
 
@@ -47,8 +49,8 @@ def cut_windows(
             f"the text is {len(ids):,} tokens long, less than one context of {context:,}: "
             "give a longer text or a smaller context"
         )
-    windows = np.int32(ids[: len(ids) - len(ids) % context]).reshape(-1, context)[:most]
-    if tokenizer.adds_bos:
+    windows = np.array(ids[: len(ids) - len(ids) % context], np.int32).reshape(-1, context)[:most]
+    if tokenizer.adds_bos and tokenizer.bos_id is not None:
         windows[:, 0] = tokenizer.bos_id
     return windows
 
@@ -66,7 +68,9 @@ def running_perplexity(model: Model, windows: np.ndarray, adapter: Adapter | Non
             if scored := int((wanted >= 0).sum()):
                 total += scored * float(_mean_loss(settings_of(model), model, adapter, hidden, wanted))
                 count += scored
-        yield math.exp(total / count)
+        if math.isnan(total):
+            raise ValueError(DAMAGED)
+        yield math.exp(total / count) if total / count < math.log(sys.float_info.max) else math.inf
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -53,16 +53,19 @@ class Chat:
         self.messages = [] if system is None else [{"role": "system", "content": system}]
         self._tokenizer, self._sampling = tokenizer, Sampling(**options)
         self._decoder = Decoder(model, adapter=adapter)
+        self._reply: dict[str, str] = {}
 
     def stream(self, message: str) -> Iterator[str]:
         """The reply to `message`, in pieces. A message that does not fit is refused and changes nothing."""
         asked = [*self.messages, {"role": "user", "content": message}]
         ids = encode_prompt(self._decoder.model.config, self._tokenizer, asked)
         reply = {"role": "assistant", "content": ""}
-        self.messages = [*asked, reply]
+        self.messages, self._reply = [*asked, reply], reply
         for _, piece in _continue(self._decoder, self._tokenizer, [ids], self._sampling, raw=False):
             reply["content"] += piece
             yield piece
+            if self._reply is not reply:  # A later turn has taken over the cache.
+                return
 
     def say(self, message: str) -> str:
         """The whole reply to `message`."""

@@ -6,10 +6,13 @@ import operator
 from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from tljax import ops
+
+DAMAGED = "the model gave NaN logits: its file or its adapter is damaged"
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Sampling:
         counters = np.array([self.seed, *positions], np.uint32)
         tokens = _choose(logits, counters, self.temp, self.top_p, self.top_k).tolist()
         if min(tokens) < 0:
-            raise ValueError("the model gave NaN logits: its file or its adapter is damaged")
+            raise ValueError(DAMAGED)
         return tokens
 
 
@@ -46,4 +49,4 @@ def _choose(logits: Array, counters: Array, temp: float, top_p: float, top_k: in
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(counters[0]), index), position)
         return ops.where(ops.sum(row != row) > 0, -1, ops.sample(row, temp, top_p, top_k, key=key))
 
-    return jax.vmap(draw)(logits, np.arange(len(logits), dtype=np.uint32), counters[1:])
+    return jax.vmap(draw)(logits, jnp.arange(len(logits), dtype=np.uint32), counters[1:])

@@ -35,6 +35,9 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 
 def _unmarked_encoding(raw: bytes) -> str:
-    """UTF-16 with no mark shows in the zero bytes of its ASCII characters."""
-    even, odd = raw[:4096:2].count(0), raw[1:4096:2].count(0)
-    return "utf-8" if even == odd else "utf-16-be" if even > odd else "utf-16-le"
+    """UTF-16 with no mark shows in the zero bytes of its ASCII characters. A stray zero is too few."""
+    start = raw[:4096]
+    even, odd = start[::2].count(0), start[1::2].count(0)
+    if abs(even - odd) < max(2, len(start) / 16):
+        return "utf-8"
+    return "utf-16-be" if even > odd else "utf-16-le"

@@ -6,7 +6,6 @@ Each multiplies in ggml's order, so that even the sign of a zero agrees.
 from collections.abc import Sequence
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
@@ -33,7 +32,7 @@ def _signed(raw: Array) -> Array:
 
 
 def _levels(codes: Array, levels: Sequence[int]) -> Array:
-    return jnp.asarray(np.int8(levels)).at[codes].get(mode="promise_in_bounds")
+    return jnp.asarray(levels, jnp.int8).at[codes].get(mode="promise_in_bounds")
 
 
 def _scaled(codes: Array, scales: Array, mins: Array | None = None) -> Array:

@@ -46,7 +46,7 @@ def model_metadata(config: ModelFile) -> dict[str, Any]:
             if source.metadata.get(key, supported) != supported:
                 raise ValueError(f"{config.path}: {key} = {shown(source.metadata[key])} is not supported")
     heads = config.setting("num_attention_heads", int)
-    settings = {
+    settings: dict[str, Any] = {
         "block_count": config.setting("num_hidden_layers", int),
         "context_length": _context_length(config),
         "embedding_length": config.setting("hidden_size", int),

@@ -69,7 +69,7 @@ def _special_ids(table: TokenTable, options: dict[str, Any], configs: list[dict[
     for role, gguf_role in _ROLES.items():
         named = options.get(f"{role}_token")
         text = named["content"] if isinstance(named, dict) else named
-        candidates = [table.tokens.index(text)] if text in table.tokens else []
+        candidates: list[Any] = [table.tokens.index(text)] if text in table.tokens else []
         for config in configs:
             listed = config.get(f"{role}_token_id")
             candidates += listed if isinstance(listed, list) else [listed]

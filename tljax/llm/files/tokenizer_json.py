@@ -37,7 +37,7 @@ def read_tokenizer_json(path: Path, described: dict[str, Any], table: TokenTable
         _fill_scored(table, model, merges)
         prepends = _prepends(path, normalizers + splitters)
         return {"model": "llama", "pre": "default", "add_space_prefix": prepends}
-    settings = {"model": "gpt2", "pre": _rule_name(path, model, splitters), "merges": merges}
+    settings: dict[str, Any] = {"model": "gpt2", "pre": _rule_name(path, model, splitters), "merges": merges}
     for step in normalizers:
         if step["type"] != "NFC":
             raise ValueError(f"{path}: the normalizer {shown(step['type'])} is not supported")

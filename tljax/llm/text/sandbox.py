@@ -56,7 +56,7 @@ class _AddMeters(NodeTransformer):
         elif isinstance(node, nodes.Output):
             node.nodes = [_through("metered", part) for part in node.nodes]
         elif isinstance(node, nodes.CallBlock):
-            node.call = node.call.node  # the compiler needs the bare call here
+            node.call = node.call.node  # type: ignore[assignment]  # the compiler needs the bare call here
         elif isinstance(node, nodes.Add | nodes.Concat | nodes.Call):
             return _through("metered", node)
         elif isinstance(node, nodes.Filter) and node.node is not None:
@@ -95,7 +95,8 @@ def _raise_exception(message: str) -> NoReturn:
 
 def _to_json(value: Any, indent: int | None = None, **options: Any) -> str:
     """As in transformers: unlike Jinja's own filter, it escapes neither HTML nor Unicode."""
-    return json.dumps(value, indent=indent, **options | {"ensure_ascii": False})
+    options["ensure_ascii"] = False
+    return json.dumps(value, indent=indent, **options)
 
 
 class Template:
