@@ -1,6 +1,8 @@
 """The compiled programs of a run: the gradient, the held-out loss and the optimizer's update."""
 
+import ctypes
 import functools
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -41,6 +43,7 @@ class Trainer:
         parameters = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(adapter)])
         self.initial = State(parameters, np.zeros_like(parameters), np.zeros_like(parameters))
         self.layout = Layout(self.mesh, ravel_pytree(adapter)[1], remat)
+        self._programs: dict[tuple[bool, tuple[int, ...]], Any] = {}
 
     def gradient(self, state: State, batches: Iterable[Batch]) -> tuple[float, float, Array]:
         """The mean loss over all the batches' labelled tokens, and its gradient's norm and value."""
@@ -54,8 +57,11 @@ class Trainer:
     def _accumulate(self, state: State, batches: Iterable[Batch], differentiate: bool) -> tuple[Any, int]:
         totals, count = None, 0
         for batch in batches:
-            rows = parallel.split_rows(batch, self.mesh)
-            sums = summed_loss(self.layout, differentiate, state.parameters, self.model, rows)
+            arguments = state.parameters, self.model, parallel.split_rows(batch, self.mesh)
+            if (kind := (differentiate, batch.tokens.shape)) not in self._programs:
+                self._programs[kind] = summed_loss.lower(self.layout, differentiate, *arguments).compile()
+                _release_freed_memory()
+            sums = self._programs[kind](*arguments)
             # Waiting keeps a single batch in memory, and collectives in the same order in every process.
             totals = jax.block_until_ready(sums if totals is None else jax.tree.map(jnp.add, totals, sums))
             count += int(batch.mask[:, 1:].sum())
@@ -78,6 +84,12 @@ def summed_loss(layout: Layout, differentiate: bool, parameters: Array, model: M
         return lax.psum((jax.value_and_grad(total) if differentiate else total)(own), AXIS)
 
     return on_device(parameters, model, batch)
+
+
+def _release_freed_memory() -> None:
+    """glibc holds on to what the compiler has freed: half a gigabyte after a model of 24 layers."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def needs_remat(config: Config, tokens: int) -> bool:
