@@ -18,10 +18,12 @@ class _InitParams(ctypes.Structure):
 
 
 P = c_void_p
+_DISCARD = ctypes.CFUNCTYPE(None, c_int, c_char_p, P)(lambda *_: None)
 # Each function's result, then its arguments.
 _SIGNATURES = {
     "init": (P, _InitParams),
     "free": (None, P),
+    "log_set": (None, P, P),
     "new_tensor_2d": (P, P, c_int, c_int64, c_int64),
     "mul_mat": (P, P, P, P),
     "new_graph": (P, P),
@@ -53,6 +55,7 @@ def library() -> SimpleNamespace:
         setattr(ggml, name, function)
     if not (ggml.cpu_has_avx2() or ggml.cpu_has_neon()):
         raise RuntimeError("llama.cpp was built without vector instructions, so it is no peer for speed")
+    ggml.log_set(_DISCARD, None)
     ggml.backend = ggml.backend_cpu_init()
     ggml.backend_cpu_set_n_threads(ggml.backend, peers.THREADS)
     return ggml

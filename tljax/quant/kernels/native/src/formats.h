@@ -2,7 +2,7 @@
 // from the layout that layout.py describes.
 //
 // In a quantized block, value = d * scale(group) * (code - kOffset) + bias(group). `codes(j)` holds the
-// codes of values 4j to 4j + 3, and `scales(i)` the scales of groups 4i to 4i + 3, a byte each.
+// codes of values 4j to 4j + 3, a byte each, and byte g % 4 of `scales(g)` is the scale of group g.
 #pragma once
 
 #include "matrix.h"
@@ -79,7 +79,7 @@ struct Q2_K : Block<256, 84> {
   static constexpr bool kBiased = true, kSignedScales = false;
   INLINE Floats d() const { return low_half(word(20)); }
   INLINE Words codes(int j) const { return crumbs(4, j); }
-  INLINE Words scales(int i) const { return field(word(i), 0, 4); }
+  INLINE Words scales(int g) const { return field(word(g / 4), 0, 4); }
   INLINE Floats bias(int g) const {
     return -high_half(word(20)) * byte_value<false>(field(word(g / 4), 4, 4), g % 4);
   }
@@ -89,14 +89,16 @@ struct Q3_K : Block<256, 110> {
   using Block::Block;
   static constexpr int kBits = 3, kGroup = 16, kOffset = 4;
   INLINE Words codes(int j) const { return crumbs(8, j) | field(word(j % 8), j / 8, 1, 2); }
-  INLINE Words scales(int i) const { return Words(Bytes(nibbles(24, 2, i) | field(word(26), 2 * i, 2, 4)) - 32); }
+  INLINE Words scales(int g) const {
+    return Words(Bytes(nibbles(24, 2, g / 4) | field(word(26), g / 4 * 2, 2, 4)) - 32);
+  }
 };
 
 template <int kBytes>
 struct SixBitScales : Block<256, kBytes> {
   using Block<256, kBytes>::Block;
   static constexpr bool kBiased = true, kSignedScales = false;
-  INLINE Words scales(int i) const { return six_bits(0, i); }
+  INLINE Words scales(int g) const { return six_bits(0, g / 4); }
   INLINE Floats bias(int g) const {
     return -high_half(this->word(0)) * byte_value<false>(six_bits(1, g / 4), g % 4);
   }
@@ -122,7 +124,7 @@ struct Q6_K : Block<256, 210> {
   using Block::Block;
   static constexpr int kBits = 6, kGroup = 16, kOffset = 32;
   INLINE Words codes(int j) const { return nibbles(0, 16, j) | crumbs(32, j, 4); }
-  INLINE Words scales(int i) const { return word(48 + i); }
+  INLINE Words scales(int g) const { return word(48 + g / 4); }
 };
 
 constexpr int8_t kIq4Levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
@@ -139,13 +141,9 @@ struct IQ4_XS : Block<256, 136> {
   static constexpr int kBits = 8;
   static constexpr bool kSigned = true;
   INLINE Words codes(int j) const { return look_up(kIq4Levels, nibbles(2, 4, j)); }
-  INLINE Words scales(int i) const {
-    Words packed{};
-    UNROLLED for (int b = 0; b < 4; ++b) {
-      const int g = 4 * i + b;
-      packed |= (((word(1) >> (4 * g)) & 15) | ((word(0) >> (16 + 2 * g)) & 3) << 4) << (8 * b);
-    }
-    return Words(Bytes(packed) - 32);
+  INLINE Words scales(int g) const {
+    const Words scale = (((word(1) >> (4 * g)) & 15) | ((word(0) >> (12 + 2 * g)) & 48)) - 32;
+    return scale << (g % 4 * 8);
   }
 };
 
@@ -178,7 +176,7 @@ constexpr int kGroups = F::kValues / F::kGroup;
 template <class F>
 INLINE Floats code_step(const F& block, int g) {
   if constexpr (kGroups<F> == 1) return block.d();
-  else return block.d() * byte_value<F::kSignedScales>(block.scales(g / 4), g % 4);
+  else return block.d() * byte_value<F::kSignedScales>(block.scales(g), g % 4);
 }
 
 template <class F>

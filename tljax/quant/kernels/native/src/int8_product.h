@@ -14,7 +14,7 @@ struct PackedBlock {
   INLINE Floats d() const { return block.d(); }
   INLINE Shorts scale(int g) const {
     if constexpr (kGroups<F> == 1) return Shorts{} + 1;
-    else return spread_byte<F::kSignedScales>(block.scales(g / 4), g % 4);
+    else return spread_byte<F::kSignedScales>(block.scales(g), g % 4);
   }
   INLINE Floats bias(int g) const {
     if constexpr (kCentre<F> == F::kOffset) return block.bias(g);

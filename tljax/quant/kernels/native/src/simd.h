@@ -67,7 +67,7 @@ INLINE Floats fma(Floats a, Floats b, Floats c) { return X86(fmadd_ps)(a, b, c);
 // Rearranges the bytes of each word. A selector byte of 0x80 gives zero.
 INLINE Words shuffle_bytes(Words word, uint32_t selector) {
   Words word_starts;
-  for (int i = 0; i < kLanes; ++i) word_starts[i] = 0x04040404 * (i % 4);
+  UNROLLED for (int i = 0; i < kLanes; ++i) word_starts[i] = 0x04040404 * (i % 4);
   return Words(X86(shuffle_epi8)(Register(word), Register(word_starts + selector)));
 }
 
@@ -101,8 +101,8 @@ INLINE UShorts multiply_signed_pairs(Words codes, Words x) {
 INLINE Ints scale_pairs(UShorts pairs, Shorts scale) { return Ints(X86(madd_epi16)(Register(pairs), Register(scale))); }
 
 INLINE Words look_up(const int8_t (&table)[16], Words nibbles) {
-  Bytes repeated;
-  for (int i = 0; i < 4 * kLanes; ++i) repeated[i] = table[i % 16];
+  Words repeated;
+  UNROLLED for (int i = 0; i < kLanes; ++i) repeated[i] = load<uint32_t>(table + i % 4 * 4);
   return Words(X86(shuffle_epi8)(Register(repeated), Register(nibbles)));
 }
 
