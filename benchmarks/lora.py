@@ -1,9 +1,8 @@
-"""A LoRA step beside PyTorch with PEFT: rank 8 on all linear layers, with Adam. It takes about 7 minutes.
+"""A LoRA step beside PyTorch with PEFT: rank 8 on all linear layers, with Adam.
 
 Each side has a process of its own, which gives its peak memory. Both are alive at once, in about 16 GB.
 """
 
-import contextlib
 import functools
 import multiprocessing
 import re
@@ -52,6 +51,7 @@ def _peer_step(size: str, threads: int) -> Step:
     import transformers
 
     torch.set_num_threads(threads)
+    transformers.utils.logging.disable_progress_bar()
     name = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
     base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     model = peft.get_peft_model(
@@ -73,36 +73,56 @@ def _prepared(make: Callable[..., Step], *arguments: object) -> Step:
     return make(*arguments)
 
 
-def _take_step(make: Callable[..., Step], *arguments: object) -> float:
-    """Runs in a side's process, and gives that process's peak memory so far, in GB."""
+def _take_step(make: Callable[..., Step], *arguments: object) -> None:
     _prepared(make, *arguments)()
+
+
+def _peak_gigabytes() -> float:
     # getrusage would count the memory of the parent too.
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e9
 
 
-@contextlib.contextmanager
-def _side(make: Callable[..., Step], *arguments: object) -> Iterator[Callable[[], float]]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        yield lambda: process.submit(_take_step, make, *arguments).result()
+class _Side(ProcessPoolExecutor):
+    """A process of its own, in which each call takes a step."""
+
+    def __init__(self, *recipe: object) -> None:
+        super().__init__(1, multiprocessing.get_context("spawn"))
+        self._recipe = recipe
+
+    def __call__(self) -> None:
+        self.submit(_take_step, *self._recipe).result()
+
+    def peak(self) -> float:
+        return self.submit(_peak_gigabytes).result()
 
 
 def run(size: str = "1.7B") -> Iterator["Row"]:
+    yield from short_steps(size)
+    yield long_step(size)
+
+
+def short_steps(size: str) -> Iterator["Row"]:
     # These import JAX, which must not count in the peer's memory.
     from benchmarks import peers
     from benchmarks.timing import Row, race
 
-    path, what = peers.model_file(size, "Q4_K_M"), f"LoRA step, {size}"
+    path, what = peers.model_file(size, "Q4_K_M"), f"{size} LoRA step, {TOKENS} tokens"
     with (
-        _side(_our_step, path, TOKENS, "f32", False) as f32,
-        _side(_our_step, path, TOKENS, "int8", False) as int8,
-        _side(_peer_step, size, peers.THREADS) as peer,
+        _Side(_our_step, path, TOKENS, "f32", False) as f32,
+        _Side(_our_step, path, TOKENS, "int8", False) as int8,
+        _Side(_peer_step, size, peers.THREADS) as peer,
     ):
         *ours, theirs = race(f32, int8, peer, rounds=2)
         for mode, seconds in zip(("f32", "int8"), ours, strict=True):
-            measure = f"{what}, {TOKENS} tokens, {mode} activations"
-            yield Row(measure, "tokens/s", TOKENS / seconds, PEER, TOKENS / theirs, ">= 1.25")
-        yield Row(f"{what}, {TOKENS} tokens, f32, peak memory", "GB", f32(), PEER, peer(), "<= 0.3")
-    with _side(_our_step, path, LONG_TOKENS, "f32", True) as long:
-        yield Row(
-            f"{what}, {LONG_TOKENS:,} tokens, f32, remat, peak memory", "GB", long(), "the limit", 4, "<= 1"
-        )
+            yield Row(f"{what}, {mode}", "tokens/s", TOKENS / seconds, PEER, TOKENS / theirs, ">= 1.25")
+        yield Row(f"{what}, f32, peak memory", "GB", f32.peak(), PEER, peer.peak(), "<= 0.3")
+
+
+def long_step(size: str) -> "Row":
+    from benchmarks import peers
+    from benchmarks.timing import Row
+
+    with _Side(_our_step, peers.model_file(size, "Q4_K_M"), LONG_TOKENS, "f32", True) as ours:
+        ours()
+        measure = f"{size} LoRA step, {LONG_TOKENS:,} tokens, f32, remat, peak memory"
+        return Row(measure, "GB", ours.peak(), "the limit", 4, "<= 1")
