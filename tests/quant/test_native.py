@@ -84,6 +84,14 @@ def test_nan_stays_in_its_row_and_zeros_stay_zero(activations):
     assert np.isfinite(y[3]).all()
 
 
+@pytest.mark.parametrize("zeros", [[4], [1, 3, 4], [1, 2, 3, 4], range(5)])
+def test_rows_of_zeros_at_the_end_change_no_other(zeros):
+    q, x = random_weight("Q4_K", 20, 256)[0], normal(5, 256)
+    expected = np.array(tl.qmatmul(x, q, "int8", "native"))
+    x[list(zeros)] = expected[list(zeros)] = 0
+    np.testing.assert_array_equal(tl.qmatmul(x, q, "int8", "native"), expected)
+
+
 def test_one_call_serves_weights_of_mixed_formats():
     weights = [random_weight(type, n, 256, n)[0] for type, n in [("Q4_K", 40), ("Q4_K", 9), ("Q6_K", 16)]]
     x = normal(3, 256)

@@ -15,7 +15,7 @@ from tljax.llm.low_rank import Adapter
 from tljax.llm.model import Model, rotation_at, settings_of, updates_by_layer
 from tljax.quant import kernels
 
-# Tokens read at a time: enough to hide the unpacking of weights, and little padding for a short prompt.
+# Tokens read at a time: enough to hide the unpacking of weights. Padding embeds as zeros.
 CHUNK = 64
 # The native cache costs only what is filled. The other is read whole on every step, so it starts small.
 _FIRST_CAPACITY = {True: 8192, False: 512}
@@ -61,12 +61,15 @@ class Decoder:
         start = len(self.tokens[slot])
         self.make_room(start + CHUNK)
         places = jax.device_put(cache.Places(*np.array([[slot], [start]], np.int32)))
-        padded = np.array([[*tokens, *[0] * (CHUNK - len(tokens))]], np.int32)
+        padded = np.array([[*tokens, *[-1] * (CHUNK - len(tokens))]], np.int32)
         x, rotation = _inputs(self.model, self.adapter, padded, places)
+        real = jax.device_put(padded >= 0)
         # Layer by layer, there are only as many programs to compile as there are kinds of layer.
         with self._emptied_if_interrupted():
             for i, layer in enumerate(zip(self.model.layers, self._updates, strict=True)):
-                x, self._cache[i] = cached_layer(self._settings, *layer, x, rotation, self._cache[i], places)
+                x, self._cache[i] = cached_layer(
+                    self._settings, *layer, x, rotation, self._cache[i], places, real
+                )
             self.tokens[slot] += tokens
         return x
 

@@ -68,10 +68,16 @@ def cached_layer(
     rotation: Rotation,
     past: cache.LayerCache,
     places: cache.Places,
+    real: Array | None = None,
 ) -> tuple[Array, cache.LayerCache]:
-    """The same for tokens that follow those in `past`, which is updated in place."""
+    """The same for tokens that follow those in `past`, which is updated in place.
+
+    Where `real` is false a token is padding. It stays zero, and the int8 kernel skips it.
+    """
     heads = _queries_keys_values(settings, weights, updates, x)
     mixed, past = cache.attend(heads, rotation, settings.config.rope_interleaved, places, past)
+    if real is not None:
+        mixed = ops.where(real[..., None, None], mixed, 0)
     return _after_attention(settings, weights, updates, x, mixed), past
 
 

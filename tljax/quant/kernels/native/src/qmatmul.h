@@ -17,9 +17,17 @@ inline int64_t rows_per_pass(const Input& x) {
   return even_part(x.count, std::max<int64_t>(kFloatRowBlock / 2, (8 << 20) / x.width), kFloatRows);
 }
 
+// Drops the rows of zeros at the end of x, and writes their results. That makes a prompt's padding free.
+inline Input without_padding(Input x, const Product* begin, const Product* end) {
+  const auto is_zero = [](float value) { return value == 0; };
+  while (x.count > 1 && std::all_of(x[x.count - 1], x[x.count], is_zero)) --x.count;
+  for (const Product* p = begin; p != end; ++p) std::fill(p->out[x.count], p->out[p->out.count], 0.f);
+  return x;
+}
+
 // x @ w.T for weights of one format, which share the prepared rows of x.
 template <class F>
-void forward(const Input& x, const Product* begin, const Product* end, bool int8) {
+void forward(Input x, const Product* begin, const Product* end, bool int8) {
   const auto in_passes = [&](int64_t step, auto prepare, auto multiply) {
     for (int64_t first = 0; first < x.count; first += step) {
       const auto rows = prepare(x.slice(first, step));
@@ -28,6 +36,7 @@ void forward(const Input& x, const Product* begin, const Product* end, bool int8
   };
   if constexpr (!F::kFloat) {
     if (int8) {
+      x = without_padding(x, begin, end);
       const auto round = [](const Input& rows) { return RoundedRows<F>(rows); };
       return in_passes(even_part(x.count, kInt8RowBlock, kInt8Rows), round, int8_forward<F>);
     }
