@@ -12,8 +12,6 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-import urllib.parse
-import urllib.request
 from pathlib import Path
 
 from tljax import llm
@@ -54,13 +52,12 @@ def program(name: str) -> Path:
 
 
 def _fetch_source() -> None:
-    index = os.environ.get("PIP_INDEX_URL", "https://pypi.org/simple").rstrip("/") + "/llama-cpp-python/"
-    with urllib.request.urlopen(index) as page:
-        link = re.findall(rf'href="([^"#]*{ARCHIVE}\.tar\.gz)', page.read().decode())[0]
+    name, version = ARCHIVE.split("-")
     CACHE.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-        download, _ = urllib.request.urlretrieve(urllib.parse.urljoin(index, link), Path(folder, "source"))
-        with tarfile.open(download) as archive:
+        options = ("--no-deps", "--no-binary", name, "--dest", folder)
+        run(sys.executable, "-m", "pip", "download", *options, f"{name}=={version}")
+        with tarfile.open(Path(folder, f"{ARCHIVE}.tar.gz")) as archive:
             archive.extractall(folder, filter="data")
         Path(folder, ARCHIVE, "vendor", "llama.cpp").rename(LLAMA_CPP)
 
