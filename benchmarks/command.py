@@ -15,7 +15,7 @@ from tljax.llm import Config
 from tljax.llm.files import open_model, read_gguf
 
 TLJAX = (sys.executable, "-m", "tljax")
-CHUNKS = {"135M": 16, "1.7B": 3}
+CHUNKS = {"135M": 8, "1.7B": 3}
 
 
 def run() -> Iterator[Row]:
