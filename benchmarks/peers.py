@@ -88,8 +88,11 @@ def perplexity_text() -> Path:
 
 def llama_perplexity(model: Path, text: Path, chunks: int) -> float:
     options = ("-c", 512, "-t", THREADS, "--chunks", chunks, "--no-escape")
-    output = run(program("llama-perplexity"), "-m", model, "-f", text, *options)
-    return float(re.findall(r"Final estimate: PPL = ([\d.]+)", output)[-1])
+    for _ in range(5):  # llama.cpp can exit before its log is written out.
+        output = run(program("llama-perplexity"), "-m", model, "-f", text, *options)
+        if found := re.search(r"Final estimate: PPL = ([\d.]+)", output):
+            return float(found[1])
+    raise RuntimeError(f"llama-perplexity printed no figure:\n{output[-2000:]}")
 
 
 def llama_speed(model: Path, prompt: int = 0, decode: int = 0, depth: int = 0) -> float:

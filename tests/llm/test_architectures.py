@@ -1,15 +1,14 @@
 """Each architecture and rope variant, as a small random model, against transformers and llama.cpp."""
 
 import copy
-import re
 import struct
-import subprocess
 from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 
+from tests.llm.llama_reports import reported
 from tests.llm.text.samples import generated_texts
 from tests.llm.tiny_checkpoints import write_tokenizer
 from tests.llm.tiny_models import VOCAB_SIZE
@@ -123,12 +122,11 @@ def test_gguf_gives_the_same_results_in_llama_cpp(variant, llama_cpp, tmp_path):
     (tmp_path / "text").write_bytes(text.encode())
     command = [llama_cpp("llama-perplexity"), "-m", path, "-f", "text", "-c", str(CONTEXT), "-t", "1"]
     command += ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-escape", "--save-all-logits", "logits"]
-    run = subprocess.run(command, cwd=tmp_path, capture_output=True, check=True, timeout=300)
+    theirs = reported(command, cwd=tmp_path)
     model, tokenizer = llm.load(path, activations="f32")
 
     tokens, expected = read_first_chunk(tmp_path / "logits")
     assert tokenizer.encode(text)[:CONTEXT] == tokens.tolist()
     ours = jax.nn.log_softmax(model(tokens))[CONTEXT // 2 : -1]
     np.testing.assert_allclose(ours, expected, atol=2 * TOLERANCE, rtol=0)
-    theirs = float(re.search(rb"PPL = ([\d.]+)", run.stdout + run.stderr)[1])
     assert llm.perplexity(model, tokenizer, text, context=CONTEXT) == pytest.approx(theirs, rel=1e-3)

@@ -1,6 +1,5 @@
 import json
 import os
-import re
 import subprocess
 import tracemalloc
 from dataclasses import replace
@@ -11,6 +10,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from tests.llm.llama_reports import reported
 from tests.llm.tiny_models import ARCHITECTURES, VOCAB_SIZE, tiny_model, tiny_vocabulary, write_tiny_model
 from tljax.llm.convert import quantize_file
 from tljax.llm.files import Tensor, open_model, write_gguf
@@ -238,14 +238,8 @@ def test_refusals_leave_no_file(source, tmp_path, out):
     assert set(tmp_path.iterdir()) == before
 
 
-def llama_perplexity(llama_cpp, model, text, *options):
-    command = [llama_cpp("llama-perplexity"), "-m", model, "-f", text, "-t", "2", "--no-warmup", *options]
-    done = subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
-    return done.stdout + done.stderr
-
-
-def figure(label, report):
-    return float(re.search(rf"{label}\s*([\d.]+)", report)[1])
+def perplexity_command(llama_cpp, model, text, *options):
+    return [llama_cpp("llama-perplexity"), "-m", model, "-f", text, "-t", "2", "--no-warmup", *options]
 
 
 @pytest.fixture
@@ -262,10 +256,10 @@ def text(tmp_path):
 def test_llama_cpp_runs_every_mix(architecture, llama_cpp, tmp_path, out, text):
     source = write_tiny_model(tmp_path / "source.gguf", architecture, width=256, ffn_width=288, tied=False)
     options = "-c", "64", "--chunks", "4"
-    exact = figure("PPL =", llama_perplexity(llama_cpp, source, text, *options))
+    exact = reported(perplexity_command(llama_cpp, source, text, *options))
     for mix in MIXES if architecture == "llama" else ["Q4_K_M"]:
         quantize_file(source, out, mix)
-        perplexity = figure("PPL =", llama_perplexity(llama_cpp, out, text, *options))
+        perplexity = reported(perplexity_command(llama_cpp, out, text, *options))
         assert perplexity == pytest.approx(exact, rel=0.03 if mix in PRECISE else 0.25), mix
 
 
@@ -280,8 +274,9 @@ def test_smollm_stays_closer_to_the_original_than_with_llama_quantize(
     types = [{name: t.type for name, t in open_model(path).tensors.items()} for path in (ours, theirs)]
     assert types[0] == types[1]
     options = "-c", "256", "--chunks", "2", "--kl-divergence-base", tmp_path / "logits"
-    llama_perplexity(llama_cpp, exact, text, *options)
-    reports = [
-        llama_perplexity(llama_cpp, path, text, *options, "--kl-divergence") for path in (ours, theirs)
+    subprocess.run(perplexity_command(llama_cpp, exact, text, *options), check=True, capture_output=True)
+    divergences = [
+        reported(perplexity_command(llama_cpp, path, text, *options, "--kl-divergence"), r"Mean\s+KLD:")
+        for path in (ours, theirs)
     ]
-    assert figure(r"Mean\s+KLD:", reports[0]) < figure(r"Mean\s+KLD:", reports[1])
+    assert divergences[0] < divergences[1]

@@ -1,12 +1,12 @@
 """SmolLM2-135M beside transformers and llama.cpp."""
 
 import pydoc_data.topics
-import re
 import subprocess
 
 import numpy as np
 import pytest
 
+from tests.llm.llama_reports import reported
 from tljax import llm
 
 pytestmark = pytest.mark.reference
@@ -49,6 +49,5 @@ def test_llama_quantizes_files_give_llama_cpps_perplexity(half_precision, llama_
         "6",
         "--no-escape",
     ]
-    done = subprocess.run(command, check=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    expected = float(re.findall(r"Final estimate: PPL = ([\d.]+)", done.stdout)[-1])
+    expected = reported(command)
     assert llm.perplexity(*llm.load(path, "int8"), TEXT, 256, chunks=6) == pytest.approx(expected, rel=0.01)

@@ -2,13 +2,13 @@
 
 import random
 import re
-import subprocess
 
 import gguf
 import jax
 import numpy as np
 import pytest
 
+from tests.llm.llama_reports import reported
 from tests.llm.lora.runs import assert_trees_close, curve, random_adapter, train
 from tests.llm.tiny_models import VOCAB_SIZE, write_tiny_model
 from tljax import llm
@@ -118,8 +118,7 @@ def assert_llama_cpp_agrees(program, model_path, adapter_path, text_path):
         "--chunks",
         "2",
     ]
-    done = subprocess.run([*command, "-t", "1"], capture_output=True, text=True, errors="replace", check=True)
-    theirs = float(re.findall(r"PPL = ([\d.]+)", done.stdout + done.stderr)[-1])
+    theirs = reported([*command, "-t", "1"])
     print(f"perplexity {base:.4f}, with the adapter {adapted:.4f}, in llama.cpp {theirs:.4f}")
     assert abs(adapted / base - 1) > 0.2
     assert adapted == pytest.approx(theirs, rel=0.01)
