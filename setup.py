@@ -8,7 +8,7 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-SOURCES = Path("tljax/quant/kernels/native/src")
+SOURCES = Path("tljax/native/src")
 # -w, because GCC 12 prints thousands of false warnings about its own AVX-512 header.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-fno-strict-aliasing", "-pthread", "-w"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
@@ -32,7 +32,7 @@ class BuildLibraries(build_ext):
 def library(name: str, flags: list[str]) -> Extension:
     jaxlib = Path(importlib.util.find_spec("jaxlib").origin).parent
     return Extension(
-        f"tljax.quant.kernels.native._{name}",
+        f"tljax.native._{name}",
         sources=[(SOURCES / "handlers.cc").as_posix()],
         depends=sorted(path.as_posix() for path in SOURCES.iterdir()),
         include_dirs=[str(SOURCES)],

@@ -31,16 +31,17 @@ def _our_step(path: Path, tokens: int, activations: str, remat: bool) -> Step:
     import jax
 
     from tljax import llm
-    from tljax.llm.lora import batches, parallel, trainer
+    from tljax.llm.lora import batches, parallel
+    from tljax.llm.lora.step import Trainer, updated
 
     model, _ = llm.load(path, activations)
-    ours = trainer.Trainer(model, llm.lora.init(model, jax.random.key(0), RANK), jax.devices()[:1], remat)
+    ours = Trainer(model, llm.lora.init(model, jax.random.key(0), RANK), jax.devices()[:1], remat)
     batch = batches.Batch(_token_ids(tokens + 1), np.ones((1, tokens + 1), bool))
     state = parallel.replicate(ours.initial, ours.mesh)
 
     def step() -> None:
         nonlocal state
-        state = jax.block_until_ready(trainer.updated(state, ours.gradient(state, [batch])[2], 0, RATE))
+        state = jax.block_until_ready(updated(state, ours.gradient(state, [batch])[2], 0, RATE))
 
     return step
 

@@ -15,7 +15,7 @@ import tempfile
 from pathlib import Path
 
 from tljax import llm
-from tljax.quant.kernels.native.library import thread_count
+from tljax.native.library import thread_count
 
 THREADS = thread_count()
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tljax", "bench")

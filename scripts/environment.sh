@@ -15,7 +15,7 @@ use_environment() {
 
     # The install is editable, so only a change to the kernel or the requirements calls for another.
     local sources
-    sources=$(cat pyproject.toml setup.py tljax/quant/kernels/native/src/* | cksum)
+    sources=$(cat pyproject.toml setup.py tljax/native/src/* | cksum)
     if [ "$(cat "$venv/tljax-sources" 2>/dev/null)" != "$sources" ] || ! has_kernel; then
         rm -f "$venv"/tljax-extras-*
         echo "installing tljax into $venv and compiling its kernel: a few minutes, once" >&2
@@ -30,7 +30,7 @@ use_environment() {
 }
 
 has_kernel() {
-    compgen -G 'tljax/quant/kernels/native/_portable*' >/dev/null || ! command -v "${CXX:-c++}" >/dev/null
+    compgen -G 'tljax/native/_portable*' >/dev/null || ! command -v "${CXX:-c++}" >/dev/null
 }
 
 # Shows a command's output only if it fails.

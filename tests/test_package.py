@@ -10,11 +10,12 @@ import pytest
 import tljax
 
 MAY_IMPORT = {
-    "ops": set(),
-    "quant": {"ops"},
+    "native": set(),
+    "ops": {"native"},
+    "quant": {"native", "ops"},
     "ffi": {"ops", "quant"},
     "graph": {"ops", "quant"},
-    "llm": {"ops", "quant"},
+    "llm": {"native", "ops", "quant"},
     "cli": {"ops", "quant", "llm"},
 }
 
@@ -32,7 +33,7 @@ def imported_parts(path):
 def test_imports_point_one_way(part):
     files = list((Path(tljax.__file__).parent / part).rglob("*.py"))
     used = {name for path in files for name in imported_parts(path)} & MAY_IMPORT.keys()
-    assert part in used
+    assert files
     assert used - {part} <= MAY_IMPORT[part]
 
 

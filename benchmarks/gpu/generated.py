@@ -4,8 +4,8 @@ import jax
 import numpy as np
 
 import tljax as tl
-from tljax.llm.config import Config
-from tljax.llm.model import Model
+from tljax.llm.model.config import Config
+from tljax.llm.model.transformer import Model
 from tljax.quant.formats import FORMATS
 
 CONFIG = Config(

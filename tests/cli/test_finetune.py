@@ -11,7 +11,7 @@ import pytest
 
 from tests.llm.lora.runs import FLAGS, RECORDS, curve, read_metrics, write_inputs, write_lines
 from tljax.cli import finetune, main, shared
-from tljax.llm.lora import training
+from tljax.llm.lora import run as training
 from tljax.llm.lora.checkpoint import read_checkpoint
 
 COMMAND = ["finetune", "model.gguf", "data.jsonl", "-o", "a.gguf", *FLAGS]

@@ -6,8 +6,8 @@ import pytest
 
 from tests.llm.refusals import refused
 from tests.llm.tiny_models import ARCHITECTURES, tiny_model
-from tljax.llm.config import Config
 from tljax.llm.files import ModelFile, Tensor
+from tljax.llm.model.config import Config
 
 
 def config_of(architecture="llama", settings=None, tensors=None, **options):

@@ -12,9 +12,9 @@ from safetensors.numpy import load_file, save_file
 
 from tests.llm.llama_reports import reported
 from tests.llm.tiny_models import ARCHITECTURES, VOCAB_SIZE, tiny_model, tiny_vocabulary, write_tiny_model
-from tljax.llm.convert import quantize_file
+from tljax.llm.compress.mixes import MIXES
+from tljax.llm.compress.quantize import quantize_file
 from tljax.llm.files import Tensor, open_model, write_gguf
-from tljax.llm.mixes import MIXES
 
 SIZES = {"layers": 2, "width": 256, "ffn_width": 96}
 PRECISE = ("Q6_K", "Q8_0", "F16", "BF16", "F32")

@@ -6,9 +6,9 @@ import gguf
 import pytest
 
 from tests.llm.tiny_models import write_tiny_model
-from tljax.llm.config import Config
+from tljax.llm.compress.mixes import MIXES, find_mix, matrix_type
 from tljax.llm.files import open_model
-from tljax.llm.mixes import MIXES, find_mix, matrix_type
+from tljax.llm.model.config import Config
 
 
 def config(layers=32, heads=32, kv_heads=8, architecture="llama"):

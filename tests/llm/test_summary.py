@@ -1,7 +1,7 @@
 from tests.llm.refusals import refused
 from tests.llm.tiny_models import tiny_model, write_tiny_model
 from tljax.llm.files import open_model, write_gguf
-from tljax.llm.summary import describe
+from tljax.llm.files.summary import describe
 
 
 def test_architecture_type_mix_and_memory(tmp_path):

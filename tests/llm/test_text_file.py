@@ -1,6 +1,6 @@
 import pytest
 
-from tljax.llm.text_file import read_text
+from tljax.llm.data.text_file import read_text
 
 TEXT = "naïve 日本\nsecond line\n"
 

@@ -11,9 +11,9 @@ import pytest
 
 import tljax as tl
 from tests.quant.reference import HALVES, QUANTIZED, gguf_dequantize, normal, random_weight, relative_error
+from tljax.native import library
 from tljax.quant.formats import FORMATS
 from tljax.quant.kernels import native
-from tljax.quant.kernels.native import library
 from tljax.quant.matmul import qmatmul_each
 
 

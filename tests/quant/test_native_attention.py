@@ -5,8 +5,8 @@ import pytest
 
 import tljax as tl
 from tests.quant.reference import normal, relative_error
+from tljax.native.attention import attend, reserve_cache
 from tljax.quant.kernels import native
-from tljax.quant.kernels.native.attention import attend, reserve_cache
 
 
 def causal_attention(q, k, v):

@@ -17,7 +17,7 @@ from tljax.cli.shared import at_least, say
 from tljax.llm.lora import parallel
 from tljax.llm.lora.options import SCHEDULES, Options
 from tljax.llm.lora.plan import Plan
-from tljax.llm.lora.training import Metrics, Run
+from tljax.llm.lora.run import Metrics, Run
 from tljax.quant.matmul import ACTIVATIONS
 
 _DEFAULTS = dataclasses.asdict(Options())

@@ -3,7 +3,7 @@
 import argparse
 
 from tljax.llm.files import open_model
-from tljax.llm.summary import describe
+from tljax.llm.files.summary import describe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

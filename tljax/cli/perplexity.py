@@ -4,8 +4,8 @@ import argparse
 
 from tljax._extras import require
 from tljax.cli.shared import OpenedModel, add_model_options, at_least
+from tljax.llm.data.text_file import read_text
 from tljax.llm.evaluation import cut_windows, running_perplexity
-from tljax.llm.text_file import read_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

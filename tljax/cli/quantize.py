@@ -4,7 +4,7 @@ import argparse
 
 from tljax import llm
 from tljax.cli.shared import say
-from tljax.llm.mixes import MIXES
+from tljax.llm.compress.mixes import MIXES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

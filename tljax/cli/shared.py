@@ -9,9 +9,9 @@ import jax
 import tljax
 from tljax.llm import Config, Model, Tokenizer
 from tljax.llm.files import open_model
-from tljax.llm.loading import read_model
-from tljax.llm.lora.adapter_file import read_adapter
-from tljax.llm.low_rank import Adapter, targets_among
+from tljax.llm.files.adapter import read_adapter
+from tljax.llm.files.loading import read_model
+from tljax.llm.model.low_rank import Adapter, targets_among
 from tljax.quant.matmul import ACTIVATIONS
 
 

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from tljax.llm import cache
-from tljax.llm.layer import Rotation, Settings, cached_layer
-from tljax.llm.low_rank import Adapter
-from tljax.llm.model import Model, rotation_at, settings_of, updates_by_layer
+from tljax.llm.model import cache
+from tljax.llm.model.layer import Rotation, Settings, cached_layer
+from tljax.llm.model.low_rank import Adapter
+from tljax.llm.model.transformer import Model, rotation_at, settings_of, updates_by_layer
 from tljax.quant import kernels
 
 # Tokens read at a time: enough to hide the unpacking of weights. Padding embeds as zeros.

@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array
 
 from tljax import ops
-from tljax.llm.config import Config
 from tljax.llm.decoding import CHUNK, Decoder
-from tljax.llm.layer import Settings
-from tljax.llm.low_rank import Adapter
-from tljax.llm.model import Model, settings_of
+from tljax.llm.model.config import Config
+from tljax.llm.model.layer import Settings
+from tljax.llm.model.low_rank import Adapter
+from tljax.llm.model.transformer import Model, settings_of
 from tljax.llm.sampling import DAMAGED
 from tljax.llm.text import Tokenizer
 

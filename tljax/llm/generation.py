@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, overload
 
-from tljax.llm.config import Config
 from tljax.llm.decoding import Decoder
-from tljax.llm.low_rank import Adapter
-from tljax.llm.model import Model
+from tljax.llm.model.config import Config
+from tljax.llm.model.low_rank import Adapter
+from tljax.llm.model.transformer import Model
 from tljax.llm.sampling import Sampling
 from tljax.llm.text import Tokenizer
-from tljax.llm.text.chat import shared_length
+from tljax.llm.text.template import shared_length
 
 
 @overload

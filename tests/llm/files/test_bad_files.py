@@ -10,7 +10,7 @@ from tests.llm.refusals import refused
 from tests.llm.tiny_checkpoints import write_checkpoint
 from tests.llm.tiny_models import tiny_model, tokenizer_metadata, write_tiny_model
 from tljax.llm.files import open_model, read_gguf, write_gguf
-from tljax.llm.summary import describe
+from tljax.llm.files.summary import describe
 from tljax.llm.text import Tokenizer
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 105454432\n"

@@ -8,8 +8,8 @@ import pytest
 from tests.llm.refusals import refused
 from tests.llm.tiny_checkpoints import checkpoint_weights, write_checkpoint
 from tests.llm.tiny_models import ARCHITECTURES, tiny_model, write_tiny_model
-from tljax.llm.config import Config
 from tljax.llm.files import open_model, write_gguf
+from tljax.llm.model.config import Config
 
 LLAMA3 = {
     "factor": 8.0,

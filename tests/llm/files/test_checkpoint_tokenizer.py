@@ -18,7 +18,7 @@ from tests.llm.tiny_checkpoints import (
 )
 from tests.llm.tiny_models import CHATML, VOCAB_SIZE, tiny_vocabulary
 from tljax.llm.files import ModelFile, open_model
-from tljax.llm.files.checkpoint_tokenizer import tokenizer_metadata
+from tljax.llm.files.pretrained.tokenizer import tokenizer_metadata
 from tljax.llm.text import Tokenizer
 
 LLAMA3 = (

@@ -12,9 +12,9 @@ from huggingface_hub import constants, hf_api
 
 from tests.llm.tiny_checkpoints import write_checkpoint
 from tests.llm.tiny_models import tiny_model
-from tljax.llm.config import Config
 from tljax.llm.files import hub as hub_module
 from tljax.llm.files import open_model, write_gguf
+from tljax.llm.model.config import Config
 
 COMMIT = "c" * 40
 

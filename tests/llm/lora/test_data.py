@@ -8,9 +8,9 @@ import pytest
 from tests.llm.lora.runs import write_lines
 from tests.llm.tiny_models import write_tiny_model
 from tljax.llm import Tokenizer
+from tljax.llm.data.examples import Example, read_dataset
 from tljax.llm.files import open_model
 from tljax.llm.lora import batches
-from tljax.llm.lora.examples import Example, read_dataset
 
 ASK, ANSWER = {"role": "user", "content": "Hello\n\nthe"}, {"role": "assistant", "content": "cät\u2028"}
 GOOD = {"prompt": ASK["content"], "completion": ANSWER["content"]}

@@ -10,7 +10,8 @@ import pytest
 from tests.llm.lora.runs import assert_trees_close, random_adapter
 from tests.llm.tiny_models import VOCAB_SIZE
 from tljax import QTensor, ops
-from tljax.llm import causal_attention, lora
+from tljax.llm import lora
+from tljax.llm.model import causal_attention
 
 RANDOM = np.random.default_rng(0)
 # 177 labels make three chunks for the head: a full one, a part of one, and one that is skipped.

@@ -16,7 +16,7 @@ from tljax.llm.lora import batches, parallel
 from tljax.llm.lora.checkpoint import read_checkpoint
 from tljax.llm.lora.options import Options
 from tljax.llm.lora.plan import Plan
-from tljax.llm.lora.trainer import Trainer, summed_loss
+from tljax.llm.lora.step import Trainer, summed_loss
 
 
 @pytest.fixture(scope="module")

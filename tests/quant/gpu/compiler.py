@@ -18,8 +18,9 @@ from jax.experimental import topologies
 
 import tljax as tl
 from benchmarks.gpu import generated
-from tljax.llm import cache, decoding
-from tljax.llm.model import settings_of
+from tljax.llm import decoding
+from tljax.llm.model import cache
+from tljax.llm.model.transformer import settings_of
 
 # Name, multiprocessors, and KiB of shared memory for a thread block.
 CARDS = {

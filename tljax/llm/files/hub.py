@@ -5,8 +5,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 from tljax._extras import require
+from tljax.llm.files.pretrained.safetensors import INDEX, SINGLE, weight_files
 from tljax.llm.files.reader import SHARD_NAME, shard_names
-from tljax.llm.files.safetensors import INDEX, SINGLE, weight_files
 
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>[\w.-]+))?", re.ASCII)
 _DEFAULT_TAG = "Q4_K_M"

@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from tljax.llm.files import hub
-from tljax.llm.files.checkpoint import read_checkpoint
 from tljax.llm.files.model_file import ModelFile, shown
+from tljax.llm.files.pretrained.folder import read_checkpoint
 from tljax.llm.files.reader import read_gguf, shard_names
 
 

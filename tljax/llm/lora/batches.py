@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tljax.llm.lora.examples import Example
+from tljax.llm.data.examples import Example
 
 _MOST_BUCKETS = 3
 _MULTIPLE = 16

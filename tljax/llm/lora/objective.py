@@ -11,8 +11,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from tljax import ops
-from tljax.llm.low_rank import Adapter
-from tljax.llm.model import Model
+from tljax.llm.model.low_rank import Adapter
+from tljax.llm.model.transformer import Model
 from tljax.ops._rule import match_varying
 
 # Rows of logits that exist at once: enough to hide the unpacking of the head.

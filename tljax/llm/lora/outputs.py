@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tljax.llm.files import read_gguf
-from tljax.llm.lora.adapter_file import is_adapter
+from tljax.llm.files.adapter import is_adapter
 
 
 class Outputs:

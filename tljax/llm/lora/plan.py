@@ -6,15 +6,15 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tljax.llm.config import Config
+from tljax.llm.data.examples import read_dataset
 from tljax.llm.files import open_model
 from tljax.llm.lora import batches
 from tljax.llm.lora.checkpoint import Checkpoint, model_digest, read_checkpoint
-from tljax.llm.lora.examples import read_dataset
 from tljax.llm.lora.initialization import checked_alpha, choose_targets
 from tljax.llm.lora.options import Options
 from tljax.llm.lora.outputs import Outputs
-from tljax.llm.low_rank import targets_among
+from tljax.llm.model.config import Config
+from tljax.llm.model.low_rank import targets_among
 from tljax.llm.text import Tokenizer
 
 _HELD_OUT_SHARE = 0.05

@@ -6,10 +6,10 @@ from functools import partial
 
 from tljax.llm.files import ModelFile
 from tljax.llm.files.token_table import TokenType
-from tljax.llm.text.chat import Chat, Messages, check_text, shared_length
 from tljax.llm.text.codecs import Codec, codec_for, utf8
 from tljax.llm.text.specials import Specials
 from tljax.llm.text.stream import TextStream
+from tljax.llm.text.template import ChatTemplate, Messages, check_text, shared_length
 from tljax.llm.text.vocabulary import PREFIX, Vocabulary
 
 
@@ -30,7 +30,7 @@ class Tokenizer:
         self._codec = codec = codec_for(vocabulary)
         self._specials = Specials(vocabulary)
         template = file.setting("tokenizer.chat_template", str, "")
-        self._chat = Chat(template, vocabulary, self._specials) if template else None
+        self._chat = ChatTemplate(template, vocabulary, self._specials) if template else None
         self.bos_id, self.eos_id, self.stop_ids = vocabulary.bos_id, vocabulary.eos_id, vocabulary.stop_ids
         self.adds_bos = codec is not None and file.setting(PREFIX + "add_bos_token", bool, codec.adds_bos)
         self.has_chat_template = self._chat is not None
@@ -107,7 +107,7 @@ class Tokenizer:
             )
         return self._codec
 
-    def _require_chat(self) -> Chat:
+    def _require_chat(self) -> ChatTemplate:
         if self._chat is None:
             raise ValueError(
                 f"{self._vocabulary.file.path} has no chat template: give it plain text, as --raw does"

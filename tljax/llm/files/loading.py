@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
-from tljax.llm.config import Config
 from tljax.llm.files import ModelFile, open_model
-from tljax.llm.model import Model
+from tljax.llm.model.config import Config
+from tljax.llm.model.transformer import Model
 from tljax.llm.text import Tokenizer
 from tljax.quant import QTensor, memory
 from tljax.quant.matmul import check_activations

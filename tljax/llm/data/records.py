@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tljax.llm.text_file import read_text
+from tljax.llm.data.text_file import read_text
 
 Messages = list[dict[str, Any]]
 

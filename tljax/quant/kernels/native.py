@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from tljax.quant.kernels.native.library import MISSING, available, describe
+from tljax.native.library import MISSING, available, describe
 from tljax.quant.qtensor import Spec
 
 __all__ = ["MISSING", "available", "backward", "describe", "forward"]

@@ -3,8 +3,8 @@
 import math
 from collections import defaultdict
 
-from tljax.llm.config import Config
 from tljax.llm.files import ModelFile, Tensor
+from tljax.llm.model.config import Config
 from tljax.llm.text import Tokenizer
 
 __all__ = ["describe"]

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from tljax._extras import require
-from tljax.llm.config import Config
+from tljax.llm.compress.mixes import find_mix, matrix_type
 from tljax.llm.files import ModelFile, Tensor, open_model, write_gguf
 from tljax.llm.files.model_file import FLOAT_DTYPES
 from tljax.llm.files.reader import shard_names
-from tljax.llm.mixes import find_mix, matrix_type
+from tljax.llm.model.config import Config
 from tljax.quant.quantizer import encode
 
 __all__ = ["quantize_file"]

@@ -11,9 +11,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from tljax import ops
-from tljax.llm.config import Config
-from tljax.llm.layer import Rotation, Settings, Weights, layer
-from tljax.llm.low_rank import Adapter, LowRank, Targets, check_adapter, targets_among
+from tljax.llm.model.config import Config
+from tljax.llm.model.layer import Rotation, Settings, Weights, layer
+from tljax.llm.model.low_rank import Adapter, LowRank, Targets, check_adapter, targets_among
 from tljax.quant import QTensor, kernels, qmatmul
 from tljax.quant.dense import take_rows
 from tljax.quant.matmul import check_activations

@@ -31,7 +31,7 @@ def check_text(text: object, what: str) -> str:
     return text
 
 
-class Chat:
+class ChatTemplate:
     def __init__(self, source: str, vocabulary: Vocabulary, specials: Specials) -> None:
         self._source = source
         self._specials = specials

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from tljax.llm.files.disk import read_json, read_whole
-from tljax.llm.files.sentencepiece import read_sentencepiece
+from tljax.llm.files.pretrained.sentencepiece import read_sentencepiece
+from tljax.llm.files.pretrained.tokenizer_json import adds_bos, read_tokenizer_json
 from tljax.llm.files.token_table import STOP_TEXTS, TokenTable, TokenType, looks_like_control
-from tljax.llm.files.tokenizer_json import adds_bos, read_tokenizer_json
 
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 

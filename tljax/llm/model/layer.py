@@ -9,11 +9,11 @@ import jax
 from jax import Array
 
 from tljax import ops
-from tljax.llm import cache
-from tljax.llm.causal_attention import causal_attention
-from tljax.llm.config import Config
-from tljax.llm.low_rank import Adapter
-from tljax.llm.recomputation import recomputed
+from tljax.llm.model import cache
+from tljax.llm.model.causal_attention import causal_attention
+from tljax.llm.model.config import Config
+from tljax.llm.model.low_rank import Adapter
+from tljax.llm.model.recomputation import recomputed
 from tljax.quant.matmul import qmatmul_each
 
 # Tensors by their names within the layer: "attn_q.weight", "attn_q.bias", "ffn_norm.weight".

@@ -7,14 +7,14 @@ from typing import Any
 
 import jax
 
-from tljax.llm.loading import read_model
+from tljax.llm.data.examples import Example
+from tljax.llm.files.adapter import save
+from tljax.llm.files.loading import read_model
 from tljax.llm.lora import batches, parallel
-from tljax.llm.lora.adapter_file import save
 from tljax.llm.lora.checkpoint import Checkpoint, State, write_checkpoint
-from tljax.llm.lora.examples import Example
 from tljax.llm.lora.initialization import init
 from tljax.llm.lora.plan import Plan
-from tljax.llm.lora.trainer import Trainer, updated
+from tljax.llm.lora.step import Trainer, updated
 
 Metrics = dict[str, float]
 

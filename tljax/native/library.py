@@ -73,7 +73,7 @@ def _find(instruction_set: str) -> Path | None:
 def _find_installed(instruction_set: str) -> Path | None:
     """Python run from a checkout imports the source tree, whose libraries went to site-packages."""
     for installed in importlib.metadata.distributions(name="tljax"):
-        folder = Path(str(installed.locate_file("tljax/quant/kernels/native")))
+        folder = Path(str(installed.locate_file("tljax/native")))
         if found := next(folder.glob(f"_{instruction_set}.*so"), None):
             return found
     return None

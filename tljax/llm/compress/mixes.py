@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from tljax.llm.config import Config
+from tljax.llm.model.config import Config
 from tljax.quant.formats import FORMATS
 
 __all__ = ["MIXES", "Mix", "find_mix", "matrix_type"]

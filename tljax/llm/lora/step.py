@@ -14,14 +14,14 @@ from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh
 
 from tljax._extras import require
-from tljax.llm.config import Config
 from tljax.llm.lora import parallel
 from tljax.llm.lora.batches import Batch
 from tljax.llm.lora.checkpoint import State
 from tljax.llm.lora.objective import loss
 from tljax.llm.lora.parallel import AXIS, BY_ROWS, WHOLE
-from tljax.llm.low_rank import Adapter
-from tljax.llm.model import Model
+from tljax.llm.model.config import Config
+from tljax.llm.model.low_rank import Adapter
+from tljax.llm.model.transformer import Model
 
 _MOST_GRADIENT_NORM = 1.0
 # Without a choice by the user, layers are rematerialised once their products would take more than this.

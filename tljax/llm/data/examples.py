@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tljax._extras import require
-from tljax.llm.lora.records import Messages, read_records
+from tljax.llm.data.records import Messages, read_records
 from tljax.llm.text import Tokenizer
-from tljax.llm.text.chat import shared_length
+from tljax.llm.text.template import shared_length
 
 
 class Example(NamedTuple):

@@ -10,8 +10,8 @@ import numpy as np
 
 from tljax.llm.files import ModelFile, Tensor, read_gguf, write_gguf
 from tljax.llm.files.model_file import FLOAT_DTYPES, shown
-from tljax.llm.low_rank import Adapter, LowRank, Targets, check_adapter
-from tljax.llm.model import Model, targets_of
+from tljax.llm.model.low_rank import Adapter, LowRank, Targets, check_adapter
+from tljax.llm.model.transformer import Model, targets_of
 from tljax.quant import QTensor, dequantize
 
 VERSION = 1

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from tljax.llm.files.checkpoint_config import architecture_of, model_metadata, rope_factors
-from tljax.llm.files.checkpoint_tokenizer import tokenizer_metadata
 from tljax.llm.files.disk import read_json
 from tljax.llm.files.model_file import ModelFile, Tensor, shown
-from tljax.llm.files.safetensors import read_weights
+from tljax.llm.files.pretrained.safetensors import read_weights
+from tljax.llm.files.pretrained.settings import architecture_of, model_metadata, rope_factors
+from tljax.llm.files.pretrained.tokenizer import tokenizer_metadata
 
 _OUTER_NAMES = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
 _LAYER_NAMES = {

@@ -12,8 +12,8 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from tljax import ops
-from tljax.llm.config import Config
-from tljax.quant.kernels.native import attention as native
+from tljax.llm.model.config import Config
+from tljax.native import attention as native
 
 LayerCache = tuple[Array, Array]
 

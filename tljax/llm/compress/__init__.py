@@ -1,0 +1,1 @@
+"""Smaller files from a model: the type mixes, and the writing."""

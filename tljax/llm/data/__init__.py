@@ -1,0 +1,1 @@
+"""Training data: records of every form, as tokens and masks."""

@@ -1,0 +1,1 @@
+"""A folder that transformers saved, seen as the GGUF that llama.cpp would convert it to."""
