@@ -42,3 +42,12 @@ def smollm_folder():
 
     patterns = {"allow_patterns": ["*.json", "*.safetensors"], "ignore_patterns": ["*/*"]}
     return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", **patterns))
+
+
+@pytest.fixture(scope="session")
+def llama_cpp_source():
+    """llama.cpp's source tree at $LLAMA_CPP_SOURCE, for its vocabularies, test vectors and converter."""
+    folder = os.environ.get("LLAMA_CPP_SOURCE")
+    if not folder or not (Path(folder) / "convert_hf_to_gguf.py").is_file():
+        pytest.fail("llama.cpp's source not found: set LLAMA_CPP_SOURCE to its folder")
+    return Path(folder).resolve()

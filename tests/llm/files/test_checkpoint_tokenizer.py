@@ -1,11 +1,11 @@
 """A checkpoint's tokenizer, once in GGUF's form, against the libraries that made its files."""
 
-import io
 import json
 
 import pytest
 import tokenizers
 
+from tests.llm.files.tiny_sentencepiece import train_sentencepiece
 from tests.llm.refusals import refused
 from tests.llm.text.samples import TEXTS, generated_texts
 from tests.llm.tiny_checkpoints import (
@@ -25,6 +25,22 @@ LLAMA3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
     r"|\s+(?!\S)|\s+"
 )
+QWEN35 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+TEKKEN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+GPT4O = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 ADDS_BOS = {
     "type": "TemplateProcessing",
     "single": [
@@ -35,25 +51,27 @@ ADDS_BOS = {
     "special_tokens": {"<|endoftext|>": {"id": "<|endoftext|>", "ids": [0], "tokens": ["<|endoftext|>"]}},
 }
 SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+AT_SPACES = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
+MATCHES_ONLY = {"behavior": "Removed", "invert": True}
 
 
 def in_turn(*steps):
     return {"type": "Sequence", "pretokenizers": list(steps)}
 
 
-def split_by(pattern):
+def split_by(pattern, **changes):
     split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-    return in_turn(split, BYTE_LEVEL | {"use_regex": False})
+    return in_turn(split | changes, BYTE_LEVEL | {"use_regex": False})
 
 
-def byte_level(ignore_merges=False, **changes):
+def byte_level(ignore_merges=False, marker="Ġword", **changes):
     """Every pair of the letters below merges, so that a misplaced split changes the ids."""
     described = tokenizer_json(**changes)
     model = described["model"] | {"ignore_merges": ignore_merges}
-    letters = "'sSe12.(ĠĊĉÂ"
+    letters = "'sSe12.(ĠĊĉÂÌ"
     pairs = [(a, b) for a in letters for b in letters if a + b not in model["vocab"]]
     model["merges"] += [f"{a} {b}" for a, b in pairs]
-    for token in [a + b for a, b in pairs] + ["Ġworld"]:
+    for token in [a + b for a, b in pairs] + ["Ġworld", marker]:
         model["vocab"][token] = len(model["vocab"])
     return described | {"model": model}
 
@@ -73,6 +91,12 @@ PIPELINES = {
     "llama-bpe": byte_level(True, pre_tokenizer=split_by(LLAMA3), post_processor=ADDS_BOS),
     "smaug-bpe": byte_level(pre_tokenizer=split_by(LLAMA3)),
     "qwen2": byte_level(pre_tokenizer=split_by(LLAMA3.replace("{1,3}", "")), normalizer={"type": "NFC"}),
+    "qwen35": byte_level(pre_tokenizer=split_by(QWEN35), normalizer={"type": "NFC"}),
+    "tekken": byte_level(True, pre_tokenizer=split_by(TEKKEN), post_processor=ADDS_BOS),
+    "gpt-4o": byte_level(pre_tokenizer=split_by(GPT4O, **MATCHES_ONLY)),
+    "dbrx": byte_level(marker="<|endofprompt|>", pre_tokenizer=split_by(LLAMA3, **MATCHES_ONLY)),
+    "gemma4": with_byte_fallback(normalizer=SPACES, pre_tokenizer=AT_SPACES, post_processor=ADDS_BOS),
+    "default as Gemma 3": with_byte_fallback(normalizer=SPACES, pre_tokenizer=AT_SPACES),
     "default with a space": with_byte_fallback(
         normalizer={"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, SPACES]},
         post_processor=ADDS_BOS,
@@ -83,8 +107,10 @@ PIPELINES = {
 }
 
 
-def open_tokenizer(folder, vocab_size=600):
-    file = ModelFile(folder, tokenizer_metadata(folder, {"bos_token_id": 0}, vocab_size), {})
+def open_tokenizer(folder, model_type="llama"):
+    file = ModelFile(
+        folder, tokenizer_metadata(folder, {"bos_token_id": 0, "model_type": model_type}, 600), {}
+    )
     return Tokenizer.from_file(file), file.metadata
 
 
@@ -94,10 +120,86 @@ def test_ids_equal_the_tokenizers_package(tmp_path, name, saved_again):
     theirs = tokenizers.Tokenizer.from_str(json.dumps(PIPELINES[name]))
     write_json(tmp_path / "tokenizer.json", json.loads(theirs.to_str()) if saved_again else PIPELINES[name])
     theirs = theirs.compile() if hasattr(theirs, "compile") else theirs  # a step that 1.0 added
-    ours, metadata = open_tokenizer(tmp_path)
-    assert metadata["tokenizer.ggml.pre"] == name.split()[0]
+    ours, metadata = open_tokenizer(tmp_path, "gemma4_text" if name == "gemma4" else "llama")
+    assert metadata.get("tokenizer.ggml.pre", metadata["tokenizer.ggml.model"]) == name.split()[0]
     for text in TEXTS + generated_texts(100):
         assert ours.encode(text) == list(theirs.encode(text).ids), text
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "marker", "name"),
+    [
+        ("gpt-2", "<repo_name>", "smollm"),
+        ("smollm", "<commit_before>", "refact"),
+        ("llama-bpe", "<SPECIAL_999>", "pixtral"),
+        ("llama-bpe", "<|begin_of_text|>", "llama-bpe"),
+    ],
+)
+def test_known_vocabulary_gets_its_own_pre_tokenizer(tmp_path, pipeline, marker, name):
+    write_json(
+        tmp_path / "tokenizer.json", PIPELINES[pipeline] | {"added_tokens": [added_token(599, marker)]}
+    )
+    assert open_tokenizer(tmp_path)[1]["tokenizer.ggml.pre"] == name
+
+
+def write_bos_settings(folder, post_processor, option):
+    write_json(folder / "tokenizer.json", tokenizer_json(post_processor=post_processor))
+    options = {"tokenizer_class": "GPT2Tokenizer", "bos_token": "<|endoftext|>", "add_bos_token": option}
+    write_json(folder / "tokenizer_config.json", options)
+
+
+@pytest.mark.parametrize(
+    ("post_processor", "option", "adds"),
+    [(ADDS_BOS, False, True), (BYTE_LEVEL, True, False), (None, True, True), (None, False, False)],
+)
+def test_post_processor_outranks_add_bos_token(tmp_path, post_processor, option, adds):
+    write_bos_settings(tmp_path, post_processor, option)
+    assert open_tokenizer(tmp_path)[0].adds_bos == adds
+
+
+@pytest.mark.reference
+@pytest.mark.parametrize(("post_processor", "option"), [(ADDS_BOS, False), (BYTE_LEVEL, True)])
+def test_bos_equals_transformers(tmp_path, post_processor, option):
+    from transformers import AutoTokenizer
+
+    write_bos_settings(tmp_path, post_processor, option)
+    assert open_tokenizer(tmp_path)[0].encode("Hello") == AutoTokenizer.from_pretrained(tmp_path).encode(
+        "Hello"
+    )
+
+
+def write_vocab_and_merges(folder, **options):
+    model = PIPELINES["gpt-2"]["model"]
+    write_json(folder / "vocab.json", model["vocab"])
+    (folder / "merges.txt").write_text("\n".join(["#version: 0.2", *model["merges"], ""]), encoding="utf-8")
+    write_json(folder / "tokenizer_config.json", options)
+
+
+@pytest.mark.reference
+@pytest.mark.parametrize("name", ["GPT2Tokenizer", "Qwen2TokenizerFast"])
+def test_vocab_and_merges_equal_transformers(tmp_path, name):
+    from transformers import AutoTokenizer
+
+    write_vocab_and_merges(tmp_path, tokenizer_class=name)
+    ours, theirs = open_tokenizer(tmp_path)[0], AutoTokenizer.from_pretrained(tmp_path)
+    for text in TEXTS + generated_texts(100):
+        assert ours.encode(text) == theirs.encode(text), text
+
+
+def test_unsupported_vocab_and_merges(tmp_path):
+    write_vocab_and_merges(tmp_path, tokenizer_class="CLIPTokenizer")
+    with refused("tokenizer_class 'CLIPTokenizer' is none of"):
+        open_tokenizer(tmp_path)
+    write_vocab_and_merges(tmp_path, tokenizer_class="GPT2Tokenizer", add_prefix_space=True)
+    with refused("add_prefix_space is not supported"):
+        open_tokenizer(tmp_path)
+    write_vocab_and_merges(tmp_path, tokenizer_class="GPT2Tokenizer")
+    (tmp_path / "merges.txt").write_text("a b c")
+    with refused("'a b c' is not a pair"):
+        open_tokenizer(tmp_path)
+    (tmp_path / "merges.txt").unlink()
+    with pytest.raises(FileNotFoundError, match=r"merges\.txt"):
+        open_tokenizer(tmp_path)
 
 
 def test_special_tokens_and_padding(tmp_path):
@@ -129,6 +231,7 @@ def test_each_place_for_a_chat_template(tmp_path):
     assert template() == "listed"
     change_json(tmp_path / "tokenizer_config.json", chat_template=None)
     assert template() is None
+    change_json(tmp_path / "tokenizer_config.json", chat_template="older")
     write_json(tmp_path / "chat_template.json", {"chat_template": "json"})
     assert template() == "json"
     (tmp_path / "chat_template.jinja").write_bytes(b"\xef\xbb\xbfown\r\nfile")
@@ -155,6 +258,7 @@ def test_checkpoint_without_a_tokenizer_opens_but_does_not_encode(tmp_path):
             {"pre_tokenizer": BYTE_LEVEL, "piece_normalizer": {"type": "PrefixSpace"}},
         ),
         ("pre-tokenizer is none of", {"pre_tokenizer": split_by(LLAMA3)["pretokenizers"][0]}),
+        ("pre-tokenizer is none of", {"pre_tokenizer": split_by(LLAMA3, behavior="Removed")}),
         ("normalizer 'Lowercase'", {"normalizer": {"type": "Lowercase"}}),
         ("only byte-level BPE and SentencePiece BPE", {"model": {"type": "Unigram"}}),
         ("'ByteLevel' is not supported", {"model": {"byte_fallback": True, "vocab": {}, "merges": []}}),
@@ -168,25 +272,6 @@ def test_unsupported_tokenizer(tmp_path, message, changes):
         open_model(tmp_path)
 
 
-def train_sentencepiece(folder, **options):
-    import sentencepiece
-
-    model = io.BytesIO()
-    like_llama = {
-        "model_type": "bpe",
-        "normalization_rule_name": "identity",
-        "remove_extra_whitespaces": False,
-    }
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(TEXTS + generated_texts(300)),
-        model_writer=model,
-        **{"vocab_size": 600, "hard_vocab_limit": False, "byte_fallback": True, "minloglevel": 2},
-        **like_llama | options,
-    )
-    (folder / "tokenizer.model").write_bytes(model.getvalue())
-    return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
-
-
 @pytest.mark.reference
 @pytest.mark.parametrize("options", [{}, {"add_dummy_prefix": False}, {"split_by_whitespace": False}])
 def test_ids_equal_sentencepiece(tmp_path, options):
@@ -195,6 +280,18 @@ def test_ids_equal_sentencepiece(tmp_path, options):
     for text in TEXTS + generated_texts(400):
         assert ours.encode(text, bos=False) == theirs.encode(text), text
         assert ours.decode(theirs.encode(text)) == text
+
+
+@pytest.mark.reference
+@pytest.mark.parametrize("beside_tokenizer_json", [False, True])
+def test_user_defined_pieces_are_ordinary_text(tmp_path, beside_tokenizer_json):
+    theirs = train_sentencepiece(tmp_path, user_defined_symbols=["\n", "▁▁"])
+    if beside_tokenizer_json:
+        added = [added_token(theirs.piece_to_id(text), text, False) for text in ("\n", "▁▁")]
+        write_json(tmp_path / "tokenizer.json", with_byte_fallback(added_tokens=added))
+    ours, text = open_tokenizer(tmp_path)[0], "one\ntwo\n  three"
+    assert ours.encode(text, bos=False) == theirs.encode(text)
+    assert ours.decode(theirs.encode(text)) == text
 
 
 @pytest.mark.reference

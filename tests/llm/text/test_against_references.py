@@ -1,48 +1,150 @@
-"""A real vocabulary under each rule against llama-tokenize, and a real template against transformers."""
+"""Tokenizers against llama.cpp's test vectors and llama-tokenize, and a real template against transformers."""
 
 import json
+import re
 import subprocess
+from functools import cache
 
+import numpy as np
 import pytest
 
-from tests.llm.text.samples import TEXTS, generated_texts
-from tests.llm.text.tiny_tokenizers import sentencepiece_metadata
-from tests.llm.tiny_models import tiny_model
+from tests.llm.text.samples import TEXTS, generated_texts, varied_text
+from tests.llm.text.tiny_tokenizers import BYTE, CONTROL, NORMAL, sentencepiece_metadata
+from tests.llm.tiny_models import byte_letters, tiny_model, tokenizer_metadata
 from tljax.llm.files import open_model, read_gguf, write_gguf
 from tljax.llm.text import Tokenizer
+from tljax.llm.text.pretokenizers import PRE_TOKENIZERS
 
 pytestmark = pytest.mark.reference
 TEXT = "|".join(TEXTS + generated_texts(1500)) + "<|im_start|> user<|im_end|>x</s> \x04"
+VARIED_TEXT = "".join(TEXTS) + varied_text(6000) + " " * 1100
+WITH_VECTORS = (
+    "command-r deepseek-coder deepseek-llm falcon gemma-4 gpt-2 llama-bpe llama-spm mpt phi-3 qwen2 qwen35 "
+    "refact starcoder"
+)
+# Those of llama.cpp that rewrite the text, strip spaces before <mask>, or are its guess for a missing name.
+REFUSED = "default jina-v2-code jina-v2-de jina-v2-es mmbert nemotron-3.5-embed soprano whitespace"
 
 
-def assert_ids_equal_llama_tokenize(program, folder, metadata):
-    vocabulary = {key: value for key, value in metadata.items() if key.startswith("tokenizer.")}
-    settings = {key: value for key, value in tiny_model()[0].items() if not key.startswith("tokenizer.")}
-    write_gguf(folder / "vocabulary.gguf", settings | vocabulary, [])
-    (folder / "text").write_bytes(TEXT.encode())
-    tokenizer = Tokenizer.from_file(read_gguf(folder / "vocabulary.gguf"))
-    command = [program, "-m", "vocabulary.gguf", "-f", "text", "--ids", "--no-escape", "--log-disable"]
-    for special, flags in ((True, []), (False, ["--no-parse-special"])):
-        printed = subprocess.run(command + flags, cwd=folder, capture_output=True, check=True, timeout=120)
-        assert tokenizer.encode(TEXT, special=special) == json.loads(printed.stdout)
+@pytest.fixture
+def compare(llama_cpp, tmp_path):
+    """Asserts that a vocabulary gives llama-tokenize's ids and end tokens."""
+
+    def check(metadata, text=TEXT, specials=(True, False)):
+        kept = {
+            key: value for key, value in metadata.items() if key.startswith(("tokenizer.", "general.name"))
+        }
+        settings = {key: value for key, value in tiny_model()[0].items() if not key.startswith("tokenizer.")}
+        write_gguf(tmp_path / "vocabulary.gguf", settings | kept, [])
+        (tmp_path / "text").write_bytes(text.encode())
+        tokenizer = Tokenizer.from_file(read_gguf(tmp_path / "vocabulary.gguf"))
+        command = [
+            llama_cpp("llama-tokenize"),
+            "-m",
+            "vocabulary.gguf",
+            "-f",
+            "text",
+            "--ids",
+            "--no-escape",
+            "-v",
+        ]
+        for special in specials:
+            flags = [] if special else ["--no-parse-special"]
+            printed = subprocess.run(
+                command + flags, cwd=tmp_path, capture_output=True, check=True, timeout=120
+            )
+            assert tokenizer.encode(text, special=special) == json.loads(printed.stdout)
+            assert tokenizer.stop_ids == set(map(int, re.findall(rb"EOG token += (\d+)", printed.stderr)))
+
+    return check
 
 
-@pytest.mark.parametrize("rule", ["smollm", "gpt-2", "llama-bpe", "smaug-bpe", "qwen2"])
-def test_byte_level_rules(llama_cpp, smollm_folder, tmp_path, rule):
-    metadata = open_model(smollm_folder).metadata | {"tokenizer.ggml.pre": rule}
-    del metadata["tokenizer.ggml.add_bos_token"]
-    assert_ids_equal_llama_tokenize(llama_cpp("llama-tokenize"), tmp_path, metadata)
+@pytest.mark.parametrize("name", WITH_VECTORS.split())
+def test_llama_cpp_vectors(llama_cpp_source, name):
+    path = llama_cpp_source / "models" / f"ggml-vocab-{name}.gguf"
+    tokenizer = Tokenizer.from_file(read_gguf(path))
+    separator = "\n__ggml_vocab_test__\n"
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(separator).split(separator)
+    lines = path.with_suffix(".gguf.out").read_text().splitlines()
+    assert len(texts) > 40
+    for text, line in zip(texts, lines, strict=True):
+        ids = [int(number) for number in line.split()]
+        assert tokenizer.encode(text, bos=False) == ids, text
+        assert tokenizer.decode(ids) == text
+
+
+def test_every_name_in_llama_cpp_is_accounted_for(llama_cpp_source):
+    source = (llama_cpp_source / "src" / "llama-vocab.cpp").read_text(encoding="utf-8")
+    assert set(re.findall(r'tokenizer_pre == "(.+?)"', source)) == {*PRE_TOKENIZERS, *REFUSED.split()}
+
+
+@cache
+def revealing_vocabulary(byte_level):
+    """Any two neighbours in the text merge, so a misplaced cut changes the ids.
+
+    Any three make a token that no merge reaches, which shows whether whole words skip merging.
+    """
+    if byte_level:
+        singles = byte_letters()
+        text = "".join(singles[byte] for byte in VARIED_TEXT.encode())
+    else:
+        text = VARIED_TEXT.replace(" ", "▁")
+        singles = sorted({letter for letter in text if text.count(letter) > 1})
+    pairs, triples = (sorted({text[at : at + size] for at in range(len(text) - 2)}) for size in (2, 3))
+    groups = {
+        CONTROL: ["<|first|>", "<|last|>"],
+        BYTE: [] if byte_level else [f"<0x{byte:02X}>" for byte in range(256)],
+        NORMAL: singles + pairs + triples,
+    }
+    settings = {
+        "model": "gpt2",
+        "tokens": [token for group in groups.values() for token in group],
+        "token_type": np.array([kind for kind, group in groups.items() for _ in group], np.int32),
+        "merges": [" ".join(pair) for pair in pairs],
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+    }
+    return {f"tokenizer.ggml.{key}": value for key, value in settings.items()}
+
+
+@pytest.mark.parametrize("name", PRE_TOKENIZERS)
+def test_pre_tokenizer(compare, name):
+    metadata = revealing_vocabulary(PRE_TOKENIZERS[name].byte_level) | {"tokenizer.ggml.pre": name}
+    compare(metadata, VARIED_TEXT, specials=[True])
+
+
+def test_real_byte_level_vocabulary(compare, smollm_folder):
+    compare(open_model(smollm_folder).metadata)
 
 
 @pytest.mark.parametrize("adds_space", [True, False])
-def test_sentencepiece(llama_cpp, tmp_path, adds_space):
-    metadata = sentencepiece_metadata() | {"tokenizer.ggml.add_space_prefix": adds_space}
-    assert_ids_equal_llama_tokenize(llama_cpp("llama-tokenize"), tmp_path, metadata)
+def test_sentencepiece(compare, adds_space):
+    compare(sentencepiece_metadata() | {"tokenizer.ggml.add_space_prefix": adds_space})
 
 
-def test_real_sentencepiece_vocabulary(llama_cpp, shared_cases, tmp_path):
-    metadata = read_gguf(shared_cases / "vocab" / "ggml-vocab-llama-spm.gguf").metadata
-    assert_ids_equal_llama_tokenize(llama_cpp("llama-tokenize"), tmp_path, metadata)
+@pytest.mark.parametrize(
+    ("name", "ending"),
+    [
+        ("llama-spm", ""),
+        ("phi-3", "<|user|>\n Hi<|end|> \t\n<|endoftext|>\n<s> x<|assistant|>\u00a0"),
+        ("gemma-4", '<|turn>user\n<b> </b><turn|>\n<|tool_call><|"|><|tool_response><|channel>' + "\n" * 40),
+    ],
+)
+def test_real_vocabulary(compare, llama_cpp_source, name, ending):
+    compare(read_gguf(llama_cpp_source / "models" / f"ggml-vocab-{name}.gguf").metadata, TEXT + ending)
+
+
+def test_tokens_known_by_their_text(compare, llama_cpp_source):
+    """Each text that llama.cpp's source looks for, marked as an ordinary token."""
+    source = (llama_cpp_source / "src" / "llama-vocab.cpp").read_text(encoding="utf-8")
+    texts = {text for text in re.findall(r't\.first == "(.+?)"', source) if "plamo" not in text}
+    # llama.cpp makes gpt-oss's markers user-defined, so that a message could spell them.
+    texts -= {"<|channel|>", "<|message|>", "<|start|>", "<|constrain|>"}
+    assert len(texts) > 50
+    for text in sorted(texts - set(tokenizer_metadata()["tokenizer.ggml.tokens"])):
+        metadata = tokenizer_metadata()
+        metadata["tokenizer.ggml.tokens"][-1], metadata["tokenizer.ggml.token_type"][-1] = text, NORMAL
+        compare(metadata, f"a{text}b", specials=[True])
 
 
 def test_smollm_chat_equals_transformers(smollm_folder):

@@ -1,21 +1,26 @@
+from pathlib import Path
+
 import jax.numpy as jnp
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.llm.refusals import refused
-from tests.llm.text.samples import TEXTS
+from tests.llm.text.samples import TEXTS, varied_text
 from tests.llm.text.tiny_tokenizers import (
+    CONTROL,
     KINDS,
     NORMAL,
     USER_DEFINED,
+    gemma4_metadata,
     make_tokenizer,
     sentencepiece_metadata,
 )
 from tests.llm.tiny_models import tokenizer_metadata
-from tljax.llm.files import read_gguf
+from tljax.llm.files import ModelFile, read_gguf
 from tljax.llm.text import Tokenizer
-from tljax.llm.text.splitting import RULES, split_words
+from tljax.llm.text.pretokenizers import PRE_TOKENIZERS
+from tljax.llm.text.splitting import split_words
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
 
@@ -40,13 +45,26 @@ def test_llama_cpp_vectors(shared_cases, name):
         ("smollm", "WE|'|RE| |2|0|4|8|1| [|é|]!|\n|\n|猫"),
         ("llama-bpe", "WE|'RE| |204|81| [|é|]!\n\n|猫"),
         ("qwen2", "WE|'RE| |2|0|4|8|1| [|é|]!\n\n|猫"),
+        ("qwen2", "cafe|\u0301s"),
+        ("qwen35", "cafe\u0301s"),
+        ("gpt-4o", "camel|Case|HTTP| WE'RE| |204|81|:\n/"),
+        ("tekken", "camel|Case|HTTP| WE|'RE| |2|0|:\n/"),
+        ("tekken-num3", "x| |20|481"),
+        ("deepseek-v3", "x|.py| |204|81|猫の|é"),
+        ("gemma4", "WE'RE 20481|\n\n| 猫"),
     ],
 )
 def test_words(rule, words):
-    assert split_words(words.replace("|", ""), RULES[rule]) == words.split("|")
+    assert split_words(words.replace("|", ""), PRE_TOKENIZERS[rule].patterns) == words.split("|")
 
 
-@each_kind
+def test_no_pre_tokenizer_loses_or_repeats_text():
+    text = varied_text(1000)
+    for name, pre in PRE_TOKENIZERS.items():
+        assert "".join(split_words(text, pre.patterns)) == text, name
+
+
+@pytest.mark.parametrize("kind", [*KINDS, gemma4_metadata])
 @given(text=st.text(st.characters(codec="utf-8", exclude_characters="▁")) | st.sampled_from(TEXTS))
 def test_round_trip_whole_and_streamed(kind, text):
     tokenizer = make_tokenizer(kind)
@@ -91,8 +109,43 @@ def test_one_bos_at_most_and_only_where_asked(kind):
 
 def test_bos_where_the_file_does_not_say():
     assert make_tokenizer(sentencepiece_metadata).encode("") == [1]
-    adds = {pre: make_tokenizer(tokenizer_metadata, pre=pre, add_bos_token=None).adds_bos for pre in RULES}
-    assert {pre for pre in adds if adds[pre]} == {"llama-bpe", "llama3", "llama-v3"}
+    for pre, adds in {
+        "llama-bpe": True,
+        "falcon3": True,
+        "tekken": True,
+        "dbrx": False,
+        "gpt-4o": False,
+    }.items():
+        assert make_tokenizer(tokenizer_metadata, pre=pre, add_bos_token=None).adds_bos == adds, pre
+
+
+def test_gemma4_adds_bos_whatever_the_file_says():
+    assert make_tokenizer(gemma4_metadata, add_bos_token=False).encode("") == [1]
+
+
+@pytest.mark.parametrize("kind", [gemma4_metadata, sentencepiece_metadata])
+def test_merging_stops_short_of_a_control_token(kind):
+    tokenizer = make_tokenizer(kind)
+    ids = tokenizer.encode("<s>", bos=False)
+    assert tokenizer.bos_id not in ids
+    assert tokenizer.decode(ids) == "<s>"
+
+
+def test_token_that_spans_a_space():
+    extra = {">▁": NORMAL, ">▁<": NORMAL}
+    for kind in (gemma4_metadata, sentencepiece_metadata):
+        tokenizer = make_tokenizer(kind, extra=extra, merges=["> ▁", ">▁ <"], add_space_prefix=False)
+        assert len(tokenizer.encode("> <", bos=False)) == 1
+
+
+@pytest.mark.parametrize(("name", "text"), [("Phi-3-mini", "<|im_end|>x<s> \nx"), ("Phi-4", None)])
+def test_phi3_drops_white_space_after_a_special_token(name, text):
+    settings = {"general.name": name, "tokenizer.ggml.add_space_prefix": False}
+    tokenizer = Tokenizer.from_file(ModelFile(Path("tiny.gguf"), sentencepiece_metadata() | settings, {}))
+    written = "<|im_end|> \nx<s> \nx"
+    assert tokenizer.decode(tokenizer.encode(written, special=True, bos=False), special=True) == (
+        text or written
+    )
 
 
 @each_kind
@@ -113,6 +166,28 @@ def test_stop_ids_come_from_keys_and_from_text():
     assert make_tokenizer(sentencepiece_metadata).stop_ids == {2, 4}
 
 
+@pytest.mark.parametrize(
+    ("stops", "others", "settings"),
+    [
+        ("<|fim_pad|> <|repo_name|> <|file_sep|> <eos> [EOS] <|eot|> <|end|> </s>", "<|fim_prefix|>", {}),
+        ("<done>", "<|fim_pad|>", {"fim_pad_token_id": 320}),
+        ("<turn|> <|tool_response>", "</s>", {}),
+        ("<|return|> <|call|>", "<|end|>", {}),
+    ],
+)
+def test_end_tokens_of_each_family(stops, others, settings):
+    extra = dict.fromkeys(f"{stops} {others}".split(), CONTROL)
+    tokenizer = make_tokenizer(tokenizer_metadata, extra=extra, **settings)
+    assert tokenizer.stop_ids == {0, 2, *range(320, 320 + len(stops.split()))}
+
+
+def test_gemma4_shows_its_quotation_mark_and_html():
+    extra = {'<|"|>': USER_DEFINED, "<|tool_response>": USER_DEFINED}
+    tokenizer = make_tokenizer(gemma4_metadata, extra=extra, eos_token_id=4)
+    assert tokenizer.decode(tokenizer.encode('<|"|><|tool_response>', special=True)) == '<|"|>'
+    assert tokenizer.decode([2]) == "</s>"
+
+
 @each_kind
 def test_long_run_without_spaces(kind):
     tokenizer = make_tokenizer(kind, add_bos_token=False, add_space_prefix=False)
@@ -122,7 +197,7 @@ def test_long_run_without_spaces(kind):
 @pytest.mark.parametrize(
     ("message", "settings"),
     [
-        ("pre-tokenizer 'tekken' is not supported", {"pre": "tekken"}),
+        ("pre-tokenizer 'soprano' is not supported", {"pre": "soprano"}),
         ("does not name its pre-tokenizer", {"pre": None}),
         ("tokenizer 'bert' is not supported", {"model": "bert"}),
         ("merges is missing", {"merges": None}),

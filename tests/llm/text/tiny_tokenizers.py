@@ -28,6 +28,13 @@ def sentencepiece_metadata():
     }
 
 
+def gemma4_metadata():
+    metadata = sentencepiece_metadata()
+    merges = [merge.replace("Ġ", "▁") for merge in tiny_vocabulary()[1]]
+    settings = {"model": "gemma4", "merges": [*merges, "< s", "<s >"], "bos_token_id": 1, "eos_token_id": 2}
+    return metadata | {f"tokenizer.ggml.{key}": value for key, value in settings.items()}
+
+
 def make_tokenizer(metadata, template=CHATML, extra=None, **settings):
     """`extra` maps further tokens to their types; `settings` replace `tokenizer.ggml` keys."""
     metadata = metadata() | {"tokenizer.chat_template": template}

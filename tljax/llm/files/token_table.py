@@ -10,14 +10,29 @@ STOP_TEXTS = (
     "<EOT>",
     "<end_of_turn>",
     "<end_of_utterance>",
+    "<eos>",
+    "<turn|>",
+    "<|calls|>",
+    "<|call|>",
     "<|end_of_text|>",
     "<|endoftext|>",
     "<|end|>",
     "<|eom_id|>",
     "<|eot_id|>",
+    "<|eot|>",
+    "<|flush|>",
+    "<|ifm|im_end|>",
     "<|im_end|>",
+    "<|return|>",
+    "<|tool_response>",
     "<｜end▁of▁sentence｜>",
+    "[EOS]",
+    "[EOT]",
+    "[e~[",
+    "_<EOT>",
 )
+# Gemma 4's quotation mark in tool calls, which has to show in what the model writes.
+GEMMA4_QUOTE = '<|"|>'
 
 
 class TokenType(IntEnum):
@@ -33,7 +48,7 @@ class TokenType(IntEnum):
 
 def looks_like_control(text: str) -> bool:
     """Some models leave their control tokens unmarked; the brackets give them away."""
-    return text.startswith(("<|", "<｜")) and text.endswith(("|>", "｜>"))
+    return text.startswith(("<|", "<｜")) and text.endswith(("|>", "｜>")) and text != GEMMA4_QUOTE
 
 
 class TokenTable:

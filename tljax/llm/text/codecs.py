@@ -1,4 +1,4 @@
-"""The two kinds of tokenizer, for text that holds no special token.
+"""The kinds of tokenizer, for text that holds no special token.
 
 The tokenizers package cannot merge by SentencePiece's scores, and its 0.x and 1.x have different APIs.
 """
@@ -6,10 +6,13 @@ The tokenizers package cannot merge by SentencePiece's scores, and its 0.x and 1
 import re
 import unicodedata
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
+from tljax.llm.files.model_file import shown
 from tljax.llm.files.token_table import TokenType
 from tljax.llm.text.merging import merge
-from tljax.llm.text.splitting import RULES, split_words
+from tljax.llm.text.pretokenizers import PRE_TOKENIZERS
+from tljax.llm.text.splitting import split_words
 from tljax.llm.text.vocabulary import PREFIX, Vocabulary
 
 _CACHED_WORDS = 1 << 16
@@ -58,45 +61,75 @@ class Codec(ABC):
     def _encode_word(self, word: str) -> list[int]: ...
 
 
-class ByteLevel(Codec):
+class ListedMerges(Codec):
+    """BPE in the order of the file's merges, on the words that its pre-tokenizer cuts."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         super().__init__(vocabulary)
         file = vocabulary.file
-        name = file.setting(PREFIX + "pre", str, "default")
-        if name == "default":
-            raise ValueError(
-                f"{file.path} does not name its pre-tokenizer: convert it again with a newer llama.cpp"
-            )
-        if name not in RULES:
-            raise vocabulary.unsupported("pre-tokenizer", name, ", ".join(RULES))
         if file.setting(PREFIX + "metaspace.prepend_scheme", str, "never") != "never":
-            raise ValueError(f"{file.path}: a metaspace prefix is not supported with byte-level BPE")
-        self._rule = RULES[name]
+            raise ValueError(f"{file.path}: a metaspace prefix is not supported with BPE")
+        self._pre = PRE_TOKENIZERS[vocabulary.pre]
         self._composes = file.setting(PREFIX + "normalizer.nfc", bool, False)
         merges = vocabulary.strings("merges")
         # Backwards, so that a repeated merge keeps its first rank.
         self._ranks = dict(zip(reversed(merges), reversed(range(len(merges))), strict=True))
-        self.kind = f"byte-level BPE ({name})"
-        self.adds_bos = self._rule.adds_bos
+        self._control = frozenset(vocabulary.control)
+        self.kind = f"{'byte-level ' * self._pre.byte_level}BPE ({vocabulary.pre})"
+        self.adds_bos = self._pre.adds_bos
 
+    def _words(self, text: str) -> list[str]:
+        return split_words(unicodedata.normalize("NFC", text) if self._composes else text, self._pre.patterns)
+
+    def _encode_word(self, word: str) -> list[int]:
+        ids, ranks = self._vocabulary.ids, self._ranks
+        whole = self._pre.whole_words or (self._pre.whole_newlines and not word.strip("\n"))
+        if whole and word in ids and word not in self._control:
+            return [ids[word]]
+        encoded = []
+        for symbol in merge(word, lambda left, right: ranks.get(f"{left} {right}")):
+            # Plain text must never arrive at a control token.
+            is_token = symbol in ids and symbol not in self._control
+            # SmolLM2 has no token for some control bytes; llama.cpp and transformers drop those too.
+            encoded += (
+                [ids[symbol]] if is_token else [ids[part] for part in self._spell(symbol) if part in ids]
+            )
+        return encoded
+
+    @abstractmethod
+    def _spell(self, symbol: str) -> list[str]:
+        """The token of each of its bytes."""
+
+
+class ByteLevel(ListedMerges):
     def to_bytes(self, token: int) -> bytes:
         return b"".join(
             _LETTER_TO_BYTE.get(letter) or utf8(letter) for letter in self._vocabulary.tokens[token]
         )
 
-    def _words(self, text: str) -> list[str]:
-        return split_words(unicodedata.normalize("NFC", text) if self._composes else text, self._rule)
-
     def _encode_word(self, word: str) -> list[int]:
-        ids, ranks = self._vocabulary.ids, self._ranks
-        letters = word.encode().decode("latin-1").translate(_BYTE_TO_LETTER)
-        if self._rule.whole_words and letters in ids:
-            return [ids[letters]]
-        symbols = merge(letters, lambda left, right: ranks.get(f"{left} {right}"))
-        # SmolLM2 has no token for some control bytes; llama.cpp and transformers drop those too.
-        return [
-            ids[part] for symbol in symbols for part in ([symbol] if symbol in ids else symbol) if part in ids
-        ]
+        return super()._encode_word(word.encode().decode("latin-1").translate(_BYTE_TO_LETTER))
+
+    def _spell(self, symbol: str) -> list[str]:
+        return list(symbol)
+
+
+class CharacterLevel(ListedMerges):
+    """Gemma 4's kind: SentencePiece's tokens, with a list of merges in place of scores."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        super().__init__(vocabulary)
+        self._split_at_spaces = _space_splitter(vocabulary)
+
+    def to_bytes(self, token: int) -> bytes:
+        return _piece_bytes(self._vocabulary, token)
+
+    def _words(self, text: str) -> list[str]:
+        lines = super()._words(text.replace(" ", _SPACE))
+        return [word for line in lines for word in self._split_at_spaces(line)]
+
+    def _spell(self, symbol: str) -> list[str]:
+        return _byte_pieces(symbol)
 
 
 class SentencePiece(Codec):
@@ -111,17 +144,13 @@ class SentencePiece(Codec):
         self._ranks = {text: -score for text, score in zip(vocabulary.tokens, scores, strict=True)}
         for text in vocabulary.control:
             self._ranks.pop(text, None)
-        self._spans_words = any(_SPACE in text.lstrip(_SPACE) for text in self._ranks)
+        self._split_at_spaces = _space_splitter(vocabulary)
 
     def to_bytes(self, token: int) -> bytes:
-        text = self._vocabulary.tokens[token]
-        if self._vocabulary.types[token] == TokenType.BYTE and re.fullmatch("<0x[0-9A-Fa-f]{2}>", text):
-            return bytes.fromhex(text[3:5])
-        return utf8(text.replace(_SPACE, " "))
+        return _piece_bytes(self._vocabulary, token)
 
     def _words(self, text: str) -> list[str]:
-        text = _SPACE * self.adds_space + text.replace(" ", _SPACE)
-        return [text] if self._spans_words else re.findall(f"{_SPACE}+[^{_SPACE}]*|[^{_SPACE}]+", text)
+        return self._split_at_spaces(_SPACE * self.adds_space + text.replace(" ", _SPACE))
 
     def _encode_word(self, word: str) -> list[int]:
         ids, ranks = self._vocabulary.ids, self._ranks
@@ -134,21 +163,46 @@ class SentencePiece(Codec):
 
     def _spell(self, symbol: str) -> list[int]:
         try:
-            return [self._vocabulary.ids[f"<0x{byte:02X}>"] for byte in symbol.encode()]
+            return [self._vocabulary.ids[piece] for piece in _byte_pieces(symbol)]
         except KeyError:
             raise ValueError(
                 f"{self._vocabulary.file.path} has no token, and no byte tokens, for {symbol!r}"
             ) from None
 
 
+def _byte_pieces(symbol: str) -> list[str]:
+    return [f"<0x{byte:02X}>" for byte in symbol.encode()]
+
+
+def _piece_bytes(vocabulary: Vocabulary, token: int) -> bytes:
+    text = vocabulary.tokens[token]
+    if vocabulary.types[token] == TokenType.BYTE and re.fullmatch("<0x[0-9A-Fa-f]{2}>", text):
+        return bytes.fromhex(text[3:5])
+    return utf8(text.replace(_SPACE, " "))
+
+
+def _space_splitter(vocabulary: Vocabulary) -> Callable[[str], list[str]]:
+    """Cuts before each space that no token can span. The ids stay the same, and words can be cached."""
+    before_space = set(re.findall(f"{_SPACE}(?<=([^ ]){_SPACE})", " ".join(vocabulary.tokens)))
+    return re.compile(f"(?<=[^ {re.escape(''.join(before_space))}])(?={_SPACE})").split
+
+
 def codec_for(vocabulary: Vocabulary) -> Codec | None:
     """None for a file without a tokenizer, whose model can still be called on ids."""
-    if vocabulary.model in ("none", "no_vocab"):
+    path, model, pre = vocabulary.file.path, vocabulary.model, vocabulary.pre
+    if model in ("none", "no_vocab"):
         return None
-    if vocabulary.model not in ("gpt2", "llama"):
-        raise vocabulary.unsupported(
-            "tokenizer", vocabulary.model, "gpt2 (byte-level BPE) and llama (SentencePiece)"
+    if model not in ("gpt2", "gemma4", "llama"):
+        raise ValueError(
+            f"{path}: the tokenizer {shown(model)} is not supported; "
+            "the supported ones are gpt2 (byte-level BPE), gemma4 and llama (SentencePiece)"
         )
     if not vocabulary.tokens:
-        raise ValueError(f"{vocabulary.file.path} names a tokenizer but lacks its tokens")
-    return ByteLevel(vocabulary) if vocabulary.model == "gpt2" else SentencePiece(vocabulary)
+        raise ValueError(f"{path} names a tokenizer but lacks its tokens")
+    if model == "llama":
+        return SentencePiece(vocabulary)
+    if pre == "default":
+        raise ValueError(f"{path} does not name its pre-tokenizer: convert it again with a newer llama.cpp")
+    if pre not in PRE_TOKENIZERS:
+        raise ValueError(f"{path}: the pre-tokenizer {shown(pre)} is not supported")
+    return ByteLevel(vocabulary) if PRE_TOKENIZERS[pre].byte_level else CharacterLevel(vocabulary)

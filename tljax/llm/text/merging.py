@@ -1,4 +1,4 @@
-"""The merge loop that byte-level BPE and SentencePiece share."""
+"""The merge loop that BPE and SentencePiece share."""
 
 import heapq
 from collections.abc import Callable

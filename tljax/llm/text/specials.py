@@ -6,6 +6,7 @@ from tljax.llm.text.vocabulary import Vocabulary
 
 # Put before a character, it stops a control token from starting there. No valid text has a lone surrogate.
 SHIELD = "\ud800"
+_WHITE_SPACE = re.compile(r"\s*", re.ASCII)
 
 
 class Specials:
@@ -17,6 +18,7 @@ class Specials:
         self._lengths = sorted({len(text) for text in self._texts}, reverse=True)
         self._starts = re.compile("|".join({re.escape(text[0]) for text in self._texts}) or "(?!)")
         self._control_starts = {text[0] for text in self._control}
+        self._stripping = vocabulary.stripping_texts()
 
     def split(self, text: str, control: bool) -> list[str | int]:
         """Runs of plain text, and the ids of the special tokens between them, longest match first.
@@ -30,6 +32,8 @@ class Specials:
             if at >= done and (found := self._at(text, at, control and text[at - 1 : at] != SHIELD)):
                 parts += [text[done:at].replace(SHIELD, ""), self._ids[found]]
                 done = at + len(found)
+                if found in self._stripping and (space := _WHITE_SPACE.match(text, done)):
+                    done = space.end()
         parts.append(text[done:].replace(SHIELD, ""))
         return [part for part in parts if part != ""]
 

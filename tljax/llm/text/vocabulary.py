@@ -1,38 +1,59 @@
 """A file's tokens, and which of them are special."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from tljax.llm.files import ModelFile
-from tljax.llm.files.model_file import shown
-from tljax.llm.files.token_table import STOP_TEXTS, TokenType, looks_like_control
+from tljax.llm.files.token_table import TokenType, looks_like_control
+from tljax.llm.text import roles
+from tljax.llm.text.pretokenizers import PRE_TOKENIZERS
 
 PREFIX = "tokenizer.ggml."
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _SWITCHED_OFF = ("normalizer.lowercase", "normalizer.strip_accents", "remove_extra_whitespaces")
+_PHI3_KEEP_SPACE = ("<unk>", "<s>", "<|endoftext|>")
 
 
 class Vocabulary:
     def __init__(self, file: ModelFile) -> None:
-        self.file = file
         self.model = file.setting(PREFIX + "model", str, "none")
+        self.pre = "gemma4" if self.model == "gemma4" else file.setting(PREFIX + "pre", str, "default")
+        rule = PRE_TOKENIZERS.get(self.pre) if self.model != "llama" else None
+        if rule and rule.needs_bos:
+            file = replace(file, metadata=file.metadata | {PREFIX + "add_bos_token": True})
+        self.file = file
         self.tokens = self.strings("tokens") if PREFIX + "tokens" in file.metadata else []
         self.ids = dict(zip(self.tokens, range(len(self.tokens)), strict=True))
         for name in _SWITCHED_OFF:
             if file.setting(PREFIX + name, bool, False):
                 raise ValueError(f"{file.path}: the setting {PREFIX}{name} is not supported")
         self.bos_id, self.eos_id, self.unknown_id = map(self._named, ("bos", "eos", "unknown"))
-        stops = {self.eos_id, self._named("eot"), self._named("eom"), *map(self.ids.get, STOP_TEXTS)}
-        self.stop_ids = frozenset(index for index in stops if index is not None)
         types = self.per_token("token_type", TokenType.NORMAL).astype(np.int64)
+        stops = [*roles.stop_texts(self._is_named), *(rule.stop_texts if rule else ())]
         unmarked = filter(looks_like_control, self._texts(types == TokenType.USER_DEFINED))
-        types[[self.ids[text] for text in (*STOP_TEXTS, *unmarked) if text in self.ids]] = TokenType.CONTROL
+        types[self._ids_of(*stops, *roles.infill_texts(self._is_named), *unmarked)] = TokenType.CONTROL
+        stop_ids = {*self._ids_of(*stops), *map(self._named, roles.STOP_ROLES)}
+        if roles.end_is_inside_turns(self.ids):
+            stop_ids.discard(self.ids.get("<|end|>"))
+        if roles.closing_s_is_html(self.ids):
+            stop_ids.discard(self.ids.get("</s>"))
+            types[self._ids_of("</s>")] = TokenType.NORMAL
+        self.stop_ids = frozenset(index for index in stop_ids if index is not None)
         self.types: list[int] = types.tolist()
         self.control = self._texts(np.isin(types, (TokenType.CONTROL, TokenType.UNKNOWN)))
         self.user_defined = self._texts(types == TokenType.USER_DEFINED)
 
+    def stripping_texts(self) -> frozenset[str]:
+        """The special tokens that swallow the white space after them, which GGUF has no key for."""
+        name = self.file.setting("general.name", str, "").lower()
+        if "phi-3" not in name and "phi3" not in name:
+            return frozenset()
+        return frozenset(self.control + self.user_defined).difference(_PHI3_KEEP_SPACE)
+
     def strings(self, name: str) -> list[str]:
         values = self.file.metadata.get(PREFIX + name)
-        if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
+        if not isinstance(values, list) or not set(map(type, values)) <= {str}:
             raise ValueError(f"{self.file.path}: {PREFIX}{name} is missing or is not an array of strings")
         return values
 
@@ -45,13 +66,14 @@ class Vocabulary:
     def _texts(self, chosen: np.ndarray) -> list[str]:
         return [self.tokens[index] for index in np.flatnonzero(chosen) if self.tokens[index]]
 
+    def _ids_of(self, *texts: str) -> list[int]:
+        return [self.ids[text] for text in texts if text in self.ids]
+
+    def _is_named(self, role: str) -> bool:
+        return self._named(role) is not None
+
     def _named(self, role: str) -> int | None:
         default = _SENTENCEPIECE_IDS.get(role, -1) if self.model == "llama" else -1
         # Converters write "none" as -1 or 2**32 - 1, and llama.cpp then keeps its default.
         candidates = (self.file.setting(f"{PREFIX}{role}_token_id", int, default), default)
         return next((index for index in candidates if 0 <= index < len(self.tokens)), None)
-
-    def unsupported(self, what: str, name: str, supported: str) -> ValueError:
-        return ValueError(
-            f"{self.file.path}: the {what} {shown(name)} is not supported; the supported ones are {supported}"
-        )

@@ -38,7 +38,9 @@ def read_sentencepiece(path: Path, table: TokenTable) -> dict[str, Any]:
 
 def _piece(fields: dict[int, Any]) -> tuple[str, int, float]:
     (score,) = struct.unpack("<f", fields.get(_PIECE_SCORE, bytes(4)))
-    return fields[_PIECE_TEXT].decode(), fields.get(_PIECE_TYPE, TokenType.NORMAL), score
+    kind = fields.get(_PIECE_TYPE, TokenType.NORMAL)
+    # GGUF's user-defined tokens are another thing: they keep their ▁, and a space is put after each.
+    return fields[_PIECE_TEXT].decode(), TokenType.NORMAL if kind == TokenType.USER_DEFINED else kind, score
 
 
 def _fields(data: bytes) -> Iterator[tuple[int, Any]]:

@@ -6,11 +6,23 @@ from typing import Any
 import numpy as np
 
 from tljax.llm.files.disk import read_json, read_whole
+from tljax.llm.files.pretrained.added_tokens import add_tokens
 from tljax.llm.files.pretrained.sentencepiece import read_sentencepiece
 from tljax.llm.files.pretrained.tokenizer_json import adds_bos, read_tokenizer_json
-from tljax.llm.files.token_table import STOP_TEXTS, TokenTable, TokenType, looks_like_control
+from tljax.llm.files.pretrained.vocab_json import read_vocab_json
+from tljax.llm.files.token_table import STOP_TEXTS, TokenTable, TokenType
 
-_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "mask": "mask"}
+# llama.cpp's converter names a pre-tokenizer after the vocabulary, whatever the files describe.
+# By what they describe, whether they add BOS, and a token that gives the vocabulary away.
+_KNOWN_VOCABULARIES = {
+    ("smollm", False, "<commit_before>"): "refact",  # Granite
+    ("gpt-2", False, "<commit_before>"): "refact",  # transformers drops the rule for digits when it saves
+    ("gpt-2", False, "<repo_name>"): "smollm",
+    ("smaug-bpe", False, "<|endofprompt|>"): "dbrx",  # Phi-4
+    ("llama-bpe", False, "<|begin_of_text|>"): "smaug-bpe",  # SmolLM3
+    ("llama-bpe", True, "<SPECIAL_999>"): "pixtral",  # some of Mistral's were published with Llama's pattern
+}
 
 
 def tokenizer_metadata(folder: Path, config: dict[str, Any], vocab_size: int) -> dict[str, Any]:
@@ -27,41 +39,43 @@ def _metadata(folder: Path, config: dict[str, Any], vocab_size: int) -> dict[str
     described = read_json(folder / "tokenizer.json")
     options = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
     table = TokenTable(folder, vocab_size)
-    if (folder / "tokenizer.model").exists() and (not described or described["model"].get("byte_fallback")):
+    is_gemma4 = config.get("model_type", "").startswith("gemma4")
+    prefers_pieces = not described or (described["model"].get("byte_fallback") and not is_gemma4)
+    if (folder / "tokenizer.model").exists() and prefers_pieces:
         settings = read_sentencepiece(folder / "tokenizer.model", table)
     elif described:
-        settings = read_tokenizer_json(folder / "tokenizer.json", described, table)
+        settings = read_tokenizer_json(folder / "tokenizer.json", described, table, is_gemma4)
     elif (folder / "vocab.json").exists():
-        raise ValueError(
-            f"{folder} has vocab.json but no tokenizer.json: save its tokenizer with transformers"
-        )
+        settings = read_vocab_json(folder / "vocab.json", options, table)
     else:
         return {"tokenizer.ggml.model": "none"}
-    _add_tokens(table, folder, described, options)
+    if settings["model"] == "llama" and options.get("add_prefix_space") is not None:
+        settings["add_space_prefix"] = bool(options["add_prefix_space"])
+    add_tokens(table, folder, described, options, settings)
     settings |= {"tokens": table.tokens, "token_type": np.array(table.types, np.int32)}
-    if settings["model"] == "llama":
+    if settings["model"] != "gpt2":
         settings["scores"] = np.array(table.scores, np.float32)
-        if options.get("add_prefix_space") is not None:
-            settings["add_space_prefix"] = bool(options["add_prefix_space"])
-    settings |= _special_ids(table, options, [config, read_json(folder / "generation_config.json")])
-    by_default = adds_bos(described) if described else True
-    settings["add_bos_token"] = "bos_token_id" in settings and bool(options.get("add_bos_token", by_default))
+    configs = [config, config.get("text_config") or {}, read_json(folder / "generation_config.json")]
+    settings |= _special_ids(table, options, configs)
+    settings["add_bos_token"] = "bos_token_id" in settings and _wants_bos(
+        settings["model"], described, options
+    )
+    for (pre, bos, token), name in _KNOWN_VOCABULARIES.items():
+        if (pre, bos) == (settings.get("pre"), settings["add_bos_token"]) and token in table.tokens:
+            settings["pre"] = name
+            break
     metadata = {f"tokenizer.ggml.{key}": value for key, value in settings.items()}
     if template := _chat_template(folder, options):
         metadata["tokenizer.chat_template"] = template
     return metadata
 
 
-def _add_tokens(table: TokenTable, folder: Path, described: dict[str, Any], options: dict[str, Any]) -> None:
-    added = {index: {"content": text} for text, index in read_json(folder / "added_tokens.json").items()}
-    added |= {token["id"]: token for token in described.get("added_tokens") or ()}
-    added |= {int(index): token for index, token in options.get("added_tokens_decoder", {}).items()}
-    for index, token in added.items():
-        text = token["content"]
-        if token.get("special") or looks_like_control(text):
-            table.put(index, text, TokenType.CONTROL, -1000.0)
-        else:
-            table.put(index, text.replace("▁", " "), TokenType.USER_DEFINED, -1000.0)
+def _wants_bos(model: str, described: dict[str, Any], options: dict[str, Any]) -> bool:
+    if model == "gemma4":
+        return True
+    if described.get("post_processor") is not None:
+        return adds_bos(described)
+    return bool(options.get("add_bos_token", model == "llama" and not described))
 
 
 def _special_ids(table: TokenTable, options: dict[str, Any], configs: list[dict[str, Any]]) -> dict[str, int]:
@@ -89,7 +103,7 @@ def _special_ids(table: TokenTable, options: dict[str, Any], configs: list[dict[
 def _chat_template(folder: Path, options: dict[str, Any]) -> str | None:
     if (folder / "chat_template.jinja").exists():
         return read_whole(folder / "chat_template.jinja").decode("utf-8-sig", "replace").replace("\r\n", "\n")
-    template = options.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template")
+    template = read_json(folder / "chat_template.json").get("chat_template") or options.get("chat_template")
     if isinstance(template, list):
         return next((choice["template"] for choice in template if choice["name"] == "default"), None)
     return template

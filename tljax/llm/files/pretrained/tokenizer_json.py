@@ -12,18 +12,39 @@ _LLAMA3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_QWEN2 = _LLAMA3.replace("{1,3}", "")
+_QWEN35 = _QWEN2.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _EACH_DIGIT = r"\p{N}"
+
+
+def _by_case(suffix: str, digits: str) -> str:
+    words = [
+        rf"[^\r\n\p{{L}}\p{{N}}]?{word}{suffix}" for word in (f"{_UPPER}*{_LOWER}+", f"{_UPPER}+{_LOWER}*")
+    ]
+    return "|".join([*words, digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"])
+
+
+_TEKKEN = _by_case("", _EACH_DIGIT)
+_GPT4O = _by_case("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}")
+
 # By the patterns applied in turn, and whether a whole word in the vocabulary skips merging.
 _RULE_NAMES: dict[tuple[tuple[str | None, ...], bool], str] = {
     ((_GPT2,), False): "gpt-2",
     ((_EACH_DIGIT, _GPT2), False): "smollm",
     ((_LLAMA3,), True): "llama-bpe",
     ((_LLAMA3,), False): "smaug-bpe",
-    ((_LLAMA3.replace("{1,3}", ""),), False): "qwen2",
+    ((_QWEN2,), False): "qwen2",
+    ((_QWEN35,), False): "qwen35",
+    ((_TEKKEN,), True): "tekken",
+    ((_GPT4O,), False): "gpt-4o",
+    ((_GPT4O,), True): "gpt-4o",
 }
 
 
-def read_tokenizer_json(path: Path, described: dict[str, Any], table: TokenTable) -> dict[str, Any]:
+def read_tokenizer_json(
+    path: Path, described: dict[str, Any], table: TokenTable, is_gemma4: bool
+) -> dict[str, Any]:
     """Fill `table`, and return the other `tokenizer.ggml` settings. Versions 1.0 and 2.0 are understood."""
     model = described["model"]
     has_affixes = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
@@ -34,9 +55,14 @@ def read_tokenizer_json(path: Path, described: dict[str, Any], table: TokenTable
     splitters = _steps(described.get("pre_tokenizer"), "pretokenizers")
     splitters += _steps(described.get("piece_normalizer"), "piece_normalizers")
     if model.get("byte_fallback"):
-        _fill_scored(table, model, merges)
         prepends = _prepends(path, normalizers + splitters)
-        return {"model": "llama", "pre": "default", "add_space_prefix": prepends}
+        if not is_gemma4:
+            _fill_pieces(table, model, _scores(merges), -float(len(merges)))
+            return {"model": "llama", "pre": "default", "add_space_prefix": prepends}
+        if prepends:
+            raise ValueError(f"{path} puts a space before the text, which is not supported for Gemma 4")
+        _fill_pieces(table, model, {}, -1000.0)
+        return {"model": "gemma4", "add_space_prefix": False, "merges": merges}
     settings: dict[str, Any] = {"model": "gpt2", "pre": _rule_name(path, model, splitters), "merges": merges}
     for step in normalizers:
         if step["type"] != "NFC":
@@ -57,9 +83,8 @@ def _rule_name(path: Path, model: dict[str, Any], splitters: list[dict[str, Any]
     patterns = tuple(pattern for step in splitters for pattern in _patterns(step))
     name = _RULE_NAMES.get((patterns, bool(model.get("ignore_merges"))))
     if name is None or not byte_level:
-        raise ValueError(
-            f"{path}: its pre-tokenizer is none of the supported {', '.join(_RULE_NAMES.values())}"
-        )
+        supported = ", ".join(dict.fromkeys(_RULE_NAMES.values()))
+        raise ValueError(f"{path}: its pre-tokenizer is none of the supported {supported}")
     return name
 
 
@@ -78,16 +103,18 @@ def _patterns(step: dict[str, Any]) -> list[str | None]:
             return [_GPT2] if step.get("use_regex", True) else []
         case {"type": "Digits", "individual_digits": True}:
             return [_EACH_DIGIT]
-        case {"type": "Split", "pattern": {"Regex": str(pattern) | {"pattern": pattern}}} if (
-            step.get("behavior", "Isolated") == "Isolated"
-        ):
-            return [pattern]
+        case {"type": "Split", "pattern": {"Regex": str(pattern) | {"pattern": pattern}}}:
+            behavior = step.get("behavior", "Isolated")
+            # Phi-4 keeps only the matches, which is the same for a pattern that matches every character.
+            keeps_matches = behavior == "Removed" and step.get("invert") and pattern != _EACH_DIGIT
+            if behavior == "Isolated" or keeps_matches:
+                return [pattern]
     return [None]
 
 
 def _prepends(path: Path, steps: list[dict[str, Any]]) -> bool:
     """Whether a SentencePiece-style pipeline puts a space before the text."""
-    prepends = False
+    prepends = replaced = False
     for step in steps:
         match step:
             case {"type": "Prepend", "prepend": "▁"}:
@@ -96,7 +123,9 @@ def _prepends(path: Path, steps: list[dict[str, Any]]) -> bool:
                 scheme = step.get("prepend_scheme", step.get("prepend"))
                 prepends |= scheme != "never" and step.get("add_prefix_space", True)
             case {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}:
-                pass
+                replaced = True
+            case {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious"} if replaced:
+                pass  # Gemma's, which finds no space left to split at
             case _:
                 raise ValueError(
                     f"{path}: the step {shown(step['type'])} is not supported with byte fallback"
@@ -104,11 +133,15 @@ def _prepends(path: Path, steps: list[dict[str, Any]]) -> bool:
     return prepends
 
 
-def _fill_scored(table: TokenTable, model: dict[str, Any], merges: list[str]) -> None:
+def _scores(merges: list[str]) -> dict[str, float]:
     """SentencePiece merges the pair with the best score, so an earlier merge gets a higher one."""
-    ranks: dict[str, int] = {}
+    scores: dict[str, float] = {}
     for rank, merge in enumerate(merges):
-        ranks.setdefault(merge.replace(" ", "", 1), rank)
+        scores.setdefault(merge.replace(" ", "", 1), -float(rank))
+    return scores
+
+
+def _fill_pieces(table: TokenTable, model: dict[str, Any], scores: dict[str, float], default: float) -> None:
     for text, index in model["vocab"].items():
-        kind = TokenType.BYTE if re.fullmatch(r"<0x[0-9A-F]{2}>", text) else TokenType.NORMAL
-        table.put(index, text, kind, -float(ranks.get(text, len(merges))))
+        is_byte = text.startswith("<0x") and re.fullmatch(r"<0x[0-9A-F]{2}>", text)
+        table.put(index, text, TokenType.BYTE if is_byte else TokenType.NORMAL, scores.get(text, default))
