@@ -39,16 +39,20 @@ def program(name: str) -> Path:
     path = LLAMA_CPP / "build" / "bin" / name
     if not path.exists():
         print("building llama.cpp for this processor, once: about 10 minutes on two cores", file=sys.stderr)
-        if not LLAMA_CPP.exists():
-            _fetch_source()
         options = [
             "-DCMAKE_BUILD_TYPE=Release",
             "-DGGML_NATIVE=ON",
             *(f"-DLLAMA_{o}=OFF" for o in _SWITCHED_OFF),
         ]
-        run("cmake", "-S", LLAMA_CPP, "-B", LLAMA_CPP / "build", *options)
+        run("cmake", "-S", source(), "-B", LLAMA_CPP / "build", *options)
         run("cmake", "--build", LLAMA_CPP / "build", f"-j{THREADS}", "--target", *_PROGRAMS)
     return path
+
+
+def source() -> Path:
+    if not LLAMA_CPP.exists():
+        _fetch_source()
+    return LLAMA_CPP
 
 
 def _fetch_source() -> None:

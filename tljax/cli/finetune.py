@@ -2,6 +2,8 @@
 
 import argparse
 import dataclasses
+import itertools
+import re
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -14,6 +16,8 @@ import jax
 import tljax
 from tljax._extras import require
 from tljax.cli.shared import at_least, say
+from tljax.llm import Config, Tokenizer, data
+from tljax.llm.files import open_model
 from tljax.llm.lora import parallel
 from tljax.llm.lora.options import SCHEDULES, Options
 from tljax.llm.lora.plan import Plan
@@ -21,6 +25,7 @@ from tljax.llm.lora.run import Metrics, Run
 from tljax.quant.matmul import ACTIVATIONS
 
 _DEFAULTS = dataclasses.asdict(Options())
+_SHOWN_EXAMPLES = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,8 +40,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     def count(name: str, help: str, least: int = 1, to: Any = parser) -> None:
         option(name, help, to, type=at_least(least), metavar="N")
 
-    add("data", type=_path, metavar="DATA", help="JSON Lines, a JSON array or plain text")
-    add("-o", "--output", type=_path, required=True, metavar="ADAPTER.gguf", help="the adapter to write")
+    add("data", type=_path, metavar="DATA", help="JSON Lines, JSON, CSV, TSV, Parquet or plain text")
+    add("-o", "--output", type=_path, metavar="ADAPTER.gguf", help="the adapter to write")
+    option("columns", "the data's names for fields", type=_columns, metavar="prompt=NAME,completion=NAME")
+    add("--dry-run", action="store_true", help="show the counts and what would be learned, and stop")
+    parser.set_defaults(usage_error=parser.error)
     start, length, held_out = (parser.add_mutually_exclusive_group() for _ in range(3))
     start.add_argument(
         "--resume", action="store_true", help="continue from the checkpoint beside the adapter"
@@ -71,10 +79,18 @@ def run(args: argparse.Namespace) -> None:
     cluster = (args.coordinator, args.processes, args.process_id)
     if 0 < cluster.count(None) < len(cluster):
         raise ValueError("a run on several hosts needs all of --coordinator, --processes and --process-id")
-    tell = _ignore if args.process_id else say
+    tell = _ignore if args.process_id else lambda line: say(_with_flags(line))
     chosen = {name: value for name, value in vars(args).items() if name in _DEFAULTS and value is not None}
     how = {name: getattr(args, name) for name in ("held_out_data", "resume", "overwrite")}
-    plan = Plan(args.model, args.data, args.output, chosen, say=tell, **how)
+    if args.output is None and not args.dry_run:
+        args.usage_error("the following arguments are required: -o/--output")
+    try:
+        if args.dry_run:
+            _show(args.model, [args.data, *filter(None, [args.held_out_data])], Options(**chosen))
+            return
+        plan = Plan(args.model, args.data, args.output, chosen, say=tell, **how)
+    except ValueError as error:
+        raise ValueError(_with_flags(str(error))) from error
     tell(f"training on {len(plan.examples):,} examples, holding out {len(plan.held_out):,}")
     if args.coordinator is not None:
         say(f"waiting for all {args.processes} processes to reach {args.coordinator}")
@@ -95,6 +111,46 @@ def run(args: argparse.Namespace) -> None:
             raise ConnectionError(f"the run stopped at step {training.good_step:,}: {error}") from error
         raise
     tell(f"wrote {plan.outputs.adapter}, with metrics in {plan.outputs.metrics}")
+
+
+def _show(model: str, paths: list[Path], options: Options) -> None:
+    for path in paths:
+        path.stat()  # A misspelt name should not wait for a download.
+    file = open_model(model)
+    tokenizer = Tokenizer.from_file(file)
+    max_length = min(options.max_length, Config.from_file(file).context_length)
+    datasets = [data.read(path, tokenizer, max_length, options.columns) for path in paths]
+    for dataset in datasets:
+        print(_with_flags(dataset.summary()))
+    print("Learned tokens are between [[ and ]].")
+    for number, item in enumerate(datasets[0][:_SHOWN_EXAMPLES], 1):
+        sides = item._asdict() if isinstance(item, data.Pair) else {"example": item}
+        for title, example in sides.items():
+            print(f"\n--- {title} {number}, {len(example.tokens):,} tokens\n{_marked(tokenizer, example)}")
+
+
+def _marked(tokenizer: Tokenizer, example: data.Example) -> str:
+    stream, parts = tokenizer.stream(special=True), []
+    learned = [False, *example.mask[1:]]  # Nothing predicts the first token.
+    for is_learned, run in itertools.groupby(
+        zip(example.tokens, learned, strict=True), key=lambda pair: pair[1]
+    ):
+        text = "".join(stream.push(token) for token, _ in run)
+        parts.append(f"[[{text}]]" if is_learned else text)
+    return "".join(parts) + stream.flush()
+
+
+def _with_flags(message: str) -> str:
+    return message.replace("`columns`", "--columns").replace("`max_length`", "--max-length")
+
+
+def _columns(text: str) -> dict[str, str]:
+    """A comma starts the next field only if an = follows it, so that a column's name may hold one."""
+    items = [item.partition("=") for item in re.split(r",(?=[^,=]*=)", text)]
+    columns = {field.strip(): name.strip() for field, sign, name in items if sign and field.strip()}
+    if len(columns) < len(items):
+        raise argparse.ArgumentTypeError("give each field once, as in prompt=question,completion=answer")
+    return columns
 
 
 def _path(text: str) -> Path:

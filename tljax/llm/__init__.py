@@ -1,6 +1,6 @@
 """Language models from GGUF files and checkpoints, with their weights still packed."""
 
-from tljax.llm import lora
+from tljax.llm import data, lora
 from tljax.llm.compress.quantize import quantize_file
 from tljax.llm.evaluation import perplexity
 from tljax.llm.files.loading import load
@@ -16,6 +16,7 @@ __all__ = [
     "LowRank",
     "Model",
     "Tokenizer",
+    "data",
     "generate",
     "load",
     "lora",

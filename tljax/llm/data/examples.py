@@ -1,103 +1,97 @@
-"""From records to token ids, with the tokens to learn marked."""
+"""Token ids with the tokens to learn marked, and a collection of them."""
 
-import hashlib
-import json
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import NamedTuple
+import operator
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-
-from tljax._extras import require
-from tljax.llm.data.records import Messages, read_records
-from tljax.llm.text import Tokenizer
-from tljax.llm.text.template import shared_length
 
 
 class Example(NamedTuple):
     tokens: np.ndarray
     mask: np.ndarray  # true for the tokens that count in the loss
 
+    @property
+    def prompt(self) -> np.ndarray:
+        """The tokens before the last answer: what generation is given for it."""
+        return self.tokens[: self._last_answer().start]
 
-@dataclass
-class Dataset:
-    """A file's examples. `digest` covers what its records say, not how the file spells them."""
+    @property
+    def answer(self) -> np.ndarray:
+        """The last run of learned tokens, with the token that ends it unless that was truncated."""
+        return self.tokens[self._last_answer()]
 
-    path: Path
-    digest: str
-    examples: list[Example] = field(default_factory=list)
-    truncated: int = 0
-    skipped: int = 0
+    def _last_answer(self) -> slice:
+        edges = np.flatnonzero(np.diff(self.mask, prepend=False, append=False))
+        return slice(*edges[-2:].tolist()) if len(edges) else slice(len(self.mask), None)
 
-    def summary(self, max_length: int) -> str:
-        tokens, learned = (sum(map(count, self.examples)) for count in (_length, _learned))
-        parts = [f"{self.path}: {len(self.examples):,} examples, {tokens:,} tokens, {learned:,} in the loss"]
+
+class Pair(NamedTuple):
+    """A preferred answer and another, after the same prompt."""
+
+    chosen: Example
+    rejected: Example
+
+
+class Examples(Sequence[Any]):
+    """A sequence of `Example`, or of `Pair` if `are_pairs`, kept in five bytes a token.
+
+    Attributes:
+        digest: covers what the records say, not how the file spells them.
+        truncated, skipped: how many were cut to `max_length`, and how many had no token left to learn.
+        split: how many conversations became several examples.
+        unused: the keys that were not used.
+    """
+
+    def __init__(self, name: str, max_length: int) -> None:
+        self.name, self.max_length = name, max_length
+        self.digest, self.are_pairs = "", False
+        self.truncated = self.skipped = self.split = 0
+        self.unused: list[str] = []
+        self._tokens, self._mask, self._ends = array("i"), bytearray(), array("q", [0])
+
+    def add(self, *sides: tuple[Sequence[int], Sequence[bool]]) -> None:
+        """One example or the two of a pair, as ids and mask."""
+        self.truncated += any(len(ids) > self.max_length for ids, _ in sides)
+        if not all(any(mask[1 : self.max_length]) for _, mask in sides):
+            self.skipped += 1
+            return
+        for ids, mask in sides:
+            self._tokens.extend(ids[: self.max_length])
+            self._mask.extend(mask[: self.max_length])
+            self._ends.append(len(self._tokens))
+
+    def __len__(self) -> int:
+        return (len(self._ends) - 1) // (1 + self.are_pairs)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[at] for at in range(len(self))[index]]
+        at = range(len(self))[operator.index(index)]
+        return Pair(self._example(2 * at), self._example(2 * at + 1)) if self.are_pairs else self._example(at)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[at] for at in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<{self.summary()}>"
+
+    def summary(self) -> str:
+        """The counts, and the keys that were not used, in one line."""
+        learned = self._mask.count(1) - sum(self._mask[start] for start in self._ends[:-1])
+        kind = "pairs" if self.are_pairs else "examples"
+        parts = [f"{self.name}: {len(self):,} {kind}, {len(self._tokens):,} tokens, {learned:,} in the loss"]
         if self.truncated:
-            parts.append(f"{self.truncated:,} truncated to {max_length:,} tokens (see --max-length)")
+            parts.append(f"{self.truncated:,} truncated to {self.max_length:,} tokens (see `max_length`)")
         if self.skipped:
             parts.append(f"{self.skipped:,} left out, having no token to learn")
+        if self.split:
+            parts.append(f"{self.split:,} conversations split, as the chat template rewrites earlier turns")
+        if self.unused:
+            parts.append(f"not used: {', '.join(self.unused)}")
         return "; ".join(parts)
 
-
-def read_dataset(path: Path, tokenizer: Tokenizer, max_length: int) -> Dataset:
-    """Records longer than `max_length` tokens are truncated; a plain text is cut into windows."""
-    records, digest = read_records(path), hashlib.sha256()
-    dataset = Dataset(path, "")
-    with require("tqdm").tqdm(records, "tokenizing", unit="record", leave=False, delay=2) as shown:
-        for content, line in shown:
-            digest.update(json.dumps(content).encode())
-            try:
-                whole = _encode(tokenizer, content)
-            except (ValueError, TypeError) as error:
-                raise ValueError(f"{path}:{line or 1}: {error}") from None
-            if line is None:
-                dataset.examples += _windows(tokenizer, whole.tokens, max_length)
-                continue
-            example = Example(whole.tokens[:max_length].copy(), whole.mask[:max_length].copy())
-            dataset.truncated += len(whole.tokens) > max_length
-            if content and _learned(example):
-                dataset.examples.append(example)
-            else:
-                dataset.skipped += 1
-    if not dataset.examples:
-        raise ValueError(dataset.summary(max_length))
-    dataset.digest = digest.hexdigest()
-    return dataset
-
-
-def _length(example: Example) -> int:
-    return len(example.tokens)
-
-
-def _learned(example: Example) -> int:
-    return int(example.mask[1:].sum())
-
-
-def _encode(tokenizer: Tokenizer, content: Messages | str) -> Example:
-    if isinstance(content, str):
-        ids, mask = _continuation(tokenizer, "", content)
-    elif tokenizer.has_chat_template:
-        ids, mask = tokenizer.encode_chat_with_mask(content)
-    elif [message["role"] for message in content] == ["user", "assistant"]:
-        ids, mask = _continuation(tokenizer, content[0]["content"], content[1]["content"])
-    else:
-        raise ValueError(
-            "this model has no chat template, so it takes only text, or one prompt and its answer"
-        )
-    return Example(np.array(ids, np.int32), np.array(mask, bool))
-
-
-def _continuation(tokenizer: Tokenizer, prompt: str, text: str) -> tuple[list[int], list[bool]]:
-    ids = tokenizer.encode(prompt + text) + ([] if tokenizer.eos_id is None else [tokenizer.eos_id])
-    given = shared_length(tokenizer.encode(prompt), ids)
-    return ids, [index >= given for index in range(len(ids))]
-
-
-def _windows(tokenizer: Tokenizer, ids: np.ndarray, length: int) -> Iterator[Example]:
-    """Each window starts with BOS or with the last token of the one before, so each token counts once."""
-    for start in range(0, len(ids) - 1, length - 1):
-        window = ids[start : start + length].copy()
-        if tokenizer.adds_bos:
-            window[0] = ids[0]
-        yield Example(window, np.ones(len(window), bool))
+    def _example(self, at: int) -> Example:
+        part = slice(self._ends[at], self._ends[at + 1])
+        return Example(np.array(self._tokens[part], np.int32), np.array(self._mask[part], bool))

@@ -37,7 +37,7 @@ def choose_buckets(examples: Sequence[Example], longest: int) -> list[int]:
     return buckets
 
 
-def hold_out(examples: list[Example], count: int, seed: int) -> tuple[list[Example], list[Example]]:
+def hold_out(examples: Sequence[Example], count: int, seed: int) -> tuple[list[Example], list[Example]]:
     """The examples to train on, and `count` others."""
     if count >= len(examples):
         raise ValueError(f"holding out {count:,} of {len(examples):,} examples leaves none to train on")

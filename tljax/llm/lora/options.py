@@ -23,6 +23,7 @@ class Options:
     batch_size: int = 4
     accumulate: int = 1
     max_length: int = 512
+    columns: dict[str, str] | None = None
     held_out: int | None = None
     eval_every: int = 100
     save_every: int = 10

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tljax.llm.data.examples import read_dataset
+from tljax.llm.data import read
 from tljax.llm.files import open_model
 from tljax.llm.lora import batches
 from tljax.llm.lora.checkpoint import Checkpoint, model_digest, read_checkpoint
@@ -53,13 +53,18 @@ class Plan:
         self.targets = choose_targets(targets_among(self.file.tensors), options.targets)
 
         max_length = min(options.max_length, self.config.context_length)
-        datasets = [read_dataset(path, tokenizer, max_length) for path in files]
-        examples = datasets[0].examples
+        datasets = [read(path, tokenizer, max_length, options.columns) for path in files]
+        for dataset in datasets:
+            if dataset.are_pairs:
+                raise ValueError(
+                    f"{dataset.name} holds chosen and rejected pairs, which cannot be trained on"
+                )
+        examples = datasets[0]
         if held_out_data is None:
             count = _held_out_count(len(examples)) if options.held_out is None else options.held_out
             self.examples, self.held_out = batches.hold_out(examples, count, options.seed)
         else:
-            self.examples, self.held_out = examples, datasets[1].examples
+            self.examples, self.held_out = list(examples), list(datasets[1])
         self.buckets = batches.choose_buckets(self.examples + self.held_out, max_length)
         self.held_out.sort(key=lambda example: len(example.tokens))
         self.batch_size = min(options.batch_size, len(self.examples))
@@ -80,7 +85,7 @@ class Plan:
         if self.resumed:
             self._check_resumable(self.resumed)
         for dataset in datasets:
-            say(dataset.summary(max_length))
+            say(dataset.summary())
 
     @property
     def first_step(self) -> int:

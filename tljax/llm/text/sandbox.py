@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sized
+import string
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -18,8 +19,8 @@ _BASE_BUDGET = 1 << 24
 _BUDGET_PER_CHARACTER = 1024
 _METER = "<meter>"  # not a name that a template can write
 # Each of these can make a huge value from a small one in a single step.
-_REMOVED_FILTERS = ("batch", "center", "format", "slice", "wordwrap")
-_REMOVED_METHODS = ("center", "expandtabs", "format", "format_map", "ljust", "rjust", "to_bytes", "zfill")
+_REMOVED_FILTERS = ("batch", "center", "slice", "wordwrap")
+_REMOVED_METHODS = ("center", "expandtabs", "ljust", "rjust", "to_bytes", "zfill")
 
 
 class _Meter:
@@ -74,29 +75,51 @@ class _Environment(ImmutableSandboxedEnvironment):
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         return attr not in _REMOVED_METHODS and super().is_safe_attribute(obj, attr, value)
 
-    def wrap_str_format(self, value: Any) -> None:
-        """Jinja would otherwise hand out `str.format` without asking `is_safe_attribute`."""
+    def wrap_str_format(self, value: Any) -> Callable[..., str] | None:
+        wrapped = super().wrap_str_format(value)
+        if wrapped is not None:
+            specs = (spec or "" for _, _, spec, _ in string.Formatter().parse(value.__self__))
+            if any(re.search(r"\d{4}|\{", spec) for spec in specs):
+                raise SecurityError("it pads text to an unsafe width")
+        return wrapped
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         numbers = [operand for operand in (left, right) if isinstance(operand, int | float)]
         if operator == "**" or any(abs(number) > _MAX_NUMBER for number in numbers):
             raise SecurityError("it computes with huge numbers")
-        if operator == "%" and isinstance(left, str) and re.search(r"%[^a-z%]*(\d{4}|\*)", left):
-            raise SecurityError("it pads text to a huge width")
+        if operator == "%" and isinstance(left, str):
+            return _percent(left, right)
         if operator == "*" and len(numbers) == 1:
             repeated = left if isinstance(left, Sized) else right
             context[_METER].spend(max(int(numbers[0]), 0) * len(repeated))
         return super().call_binop(context, operator, left, right)
 
 
+def _percent(form: str, values: Any) -> str:
+    if re.search(r"%(\(.*\))?[^a-z%]*(\d{4}|\*)", form):
+        raise SecurityError("it pads text to a huge width")
+    return form % values
+
+
+def _format(form: Any, *values: Any, **named: Any) -> str:
+    return _percent(str(form), named or values)
+
+
 def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-def _to_json(value: Any, indent: int | None = None, **options: Any) -> str:
-    """As in transformers: unlike Jinja's own filter, it escapes neither HTML nor Unicode."""
-    options["ensure_ascii"] = False
-    return json.dumps(value, indent=indent, **options)
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """As in transformers: unlike Jinja's own filter, it leaves HTML alone, and Unicode unless asked."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
 
 
 class Template:
@@ -109,7 +132,9 @@ class Template:
         for name in _REMOVED_FILTERS:
             del environment.filters[name]
         del environment.globals["lipsum"]
-        environment.filters.update(tojson=_to_json, metered=_metered, metered_items=_metered_items)
+        environment.filters.update(
+            format=_format, tojson=_to_json, metered=_metered, metered_items=_metered_items
+        )
         environment.globals.update(
             raise_exception=_raise_exception, strftime_now=lambda form: datetime.now().strftime(form)
         )
@@ -122,13 +147,20 @@ class Template:
         except Exception as error:
             raise _failed("cannot be read", error) from error
 
-    def render(self, messages: list[dict[str, str]], **variables: Any) -> str:
-        characters = sum(len(message["content"]) + _STEP for message in messages)
-        meter = _Meter(_BASE_BUDGET + _BUDGET_PER_CHARACTER * characters)
+    def render(self, variables: Mapping[str, Any]) -> str:
+        meter = _Meter(_BASE_BUDGET + _BUDGET_PER_CHARACTER * _size(variables))
         try:
-            return self._template.render({"messages": messages, _METER: meter, **variables})
+            return self._template.render({**variables, _METER: meter})
         except Exception as error:  # a template can provoke any of them
             raise _failed("failed", error) from error
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, str):
+        return len(value)
+    if isinstance(value, dict):
+        return _STEP + sum(map(_size, value.values()))
+    return sum(map(_size, value)) if isinstance(value, list) else 1
 
 
 def _failed(how: str, error: Exception) -> ValueError:

@@ -1,99 +1,98 @@
-"""A conversation as the text that the model was trained on."""
+"""A model's chat template, run so that nothing given to it can spell a control token."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tljax._extras import require
-from tljax.llm.text.specials import Specials
+from tljax.llm.text.specials import SHIELD, Specials
 from tljax.llm.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from tljax.llm.text.sandbox import Template
 
-Messages = Sequence[Mapping[str, str]]
+# Follows a message's text, to show where the template puts it. Like SHIELD, it is in no valid text.
+MARK = "\ud801"
 
-# Some templates build a control token from the role, so it cannot be free text.
-_ROLES = ("system", "user", "assistant", "developer", "tool", "ipython")
-_PROBE = "\ud801"
+# A file may give one of these names in place of a template, as llama.cpp allows.
+_NAMED = {
+    "chatml": "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+}
+_NAME = re.compile(r"[a-z][a-z0-9_.-]{2,30}")
+# How `repr` and `tojson(ensure_ascii=True)` write SHIELD and MARK.
+_ESCAPED = re.compile(r"\\u(d80[01])(?!\\ud[c-f])")
 
 
-def check_text(text: object, what: str) -> str:
-    if not isinstance(text, str):
-        raise TypeError(f"{what} should be a string, got {type(text).__name__}")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(
-            f"{what} is not valid Unicode at character {error.start}: save it as UTF-8"
-        ) from None
-    return text
+class ThinkTags(NamedTuple):
+    """What a family of models writes around its reasoning, with the white space that it was trained on."""
+
+    opening: str
+    closing: str
+
+
+THINK = ThinkTags("<think>\n", "\n</think>\n\n")
+_THINK_TAGS = (
+    ThinkTags("<|channel>thought\n", "\n<channel|>"),
+    ThinkTags("[THINK]", "[/THINK]"),
+    ThinkTags("<seed:think>", "</seed:think>"),
+    THINK,
+)
 
 
 class ChatTemplate:
     def __init__(self, source: str, vocabulary: Vocabulary, specials: Specials) -> None:
-        self._source = source
+        self._source = _NAMED.get(source.strip(), source)
         self._specials = specials
+        self._control = frozenset(vocabulary.ids[text] for text in vocabulary.control)
         named = {"bos": vocabulary.bos_id, "eos": vocabulary.eos_id, "unk": vocabulary.unknown_id}
         self._tokens = {
             f"{role}_token": "" if index is None else vocabulary.tokens[index]
             for role, index in named.items()
         }
-        stops = "|".join(re.escape(vocabulary.tokens[index]) for index in vocabulary.stop_ids)
-        self._end_of_turn = re.compile(rf"(?:\s*(?:{stops}))?" if stops else "")
+        stops = "|".join(re.escape(vocabulary.tokens[index]) for index in vocabulary.stop_ids) or "(?!)"
+        # Of several stop tokens in a row, generation ends at the first, which is group 1.
+        self.stops = re.compile(rf"(?<!{SHIELD})({stops})(?:\s*(?:{stops}))*")
+        known = (tags for tags in _THINK_TAGS if tags.closing.strip() in source)
+        self.think_tags = next(known, THINK if THINK.closing.strip() in vocabulary.ids else None)
 
     @cached_property
     def _template(self) -> "Template":
+        if _NAME.fullmatch(name := self._source.strip()):
+            raise ValueError(
+                f"the chat template is only the name {name!r}; the known names are {', '.join(_NAMED)}"
+            )
         require("jinja2")
         from tljax.llm.text.sandbox import Template
 
         return Template(self._source)
 
-    def shielded(self, messages: Messages) -> list[dict[str, str]]:
-        """The messages, checked, with their text unable to spell a control token."""
-        if isinstance(messages, str) or not isinstance(messages, Sequence):
-            raise TypeError(
-                f"messages should be a list of {{role, content}} objects, got {type(messages).__name__}"
-            )
-        if not messages:
-            raise ValueError("the conversation has no messages")
-        return [self._shielded(message, f"message {number}") for number, message in enumerate(messages, 1)]
+    def render(self, given: Mapping[str, Any]) -> str:
+        """The text, with a SHIELD before any control token that `given` spells.
 
-    def _shielded(self, message: Mapping[str, str], what: str) -> dict[str, str]:
-        if not isinstance(message, Mapping) or not {"role", "content"} <= message.keys():
-            raise ValueError(f"{what} should have a role and a content")
-        if message["role"] not in _ROLES:
-            raise ValueError(f"{what} has the role {message['role']!r}; the roles are {', '.join(_ROLES)}")
-        if message.get("tool_calls"):
-            raise ValueError(f"{what} has tool_calls, which are not supported: write the call in its content")
-        content = check_text(message["content"], f"the content of {what}")
-        return {"role": message["role"], "content": self._specials.shield(content)}
-
-    def render(self, messages: list[dict[str, str]], add_generation_prompt: bool) -> str:
-        return self._template.render(
-            messages, add_generation_prompt=add_generation_prompt, tools=None, documents=None, **self._tokens
-        )
-
-    def assistant_spans(self, messages: list[dict[str, str]], text: str) -> Iterator[tuple[int, int]]:
-        """Where, in the rendered `text`, each of the assistant's turns lies, with the token that ends it.
-
-        Templates trim and rewrite content, so a turn is found by what changes when it is replaced.
+        A shield upsets a template that strips or compares text, so it is kept only where it stops a token.
         """
-        for index, message in enumerate(messages):
-            if message["role"] != "assistant":
-                continue
-            probed = [*messages[:index], message | {"content": _PROBE}, *messages[index + 1 :]]
-            before, found, after = self.render(probed, False).partition(_PROBE)
-            if not found:
-                raise ValueError(f"the chat template leaves out message {index + 1}, the assistant's")
-            start = shared_length(text, before)
-            end = len(text) - shared_length(text[start:][::-1], after[::-1])
-            # What the template adds between its prompt and the content, the model has to write too.
-            if index and text[:start].startswith(prompt := self.render(messages[:index], True)):
-                start = len(prompt)
-            closing = self._end_of_turn.match(text, end)
-            yield start, closing.end() if closing else end
+        fixed = {"tools": None, "documents": None, **self._tokens}
+        plain = self._template.render(fixed | dict(given))
+        if (shielded := self.shield(given)) == given:
+            return plain
+        safe = unescaped(self._template.render(fixed | shielded))
+        return plain if self._control_tokens(plain) == self._control_tokens(safe) else safe
+
+    def shield(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._specials.shield(value).replace("\\ud80", f"\\{SHIELD}ud80")
+        if isinstance(value, dict):
+            return {self.shield(key): self.shield(item) for key, item in value.items()}
+        return [self.shield(item) for item in value] if isinstance(value, list) else value
+
+    def _control_tokens(self, text: str) -> list[str | int]:
+        return [part for part in self._specials.split(text, True) if part in self._control]
+
+
+def unescaped(text: str) -> str:
+    return _ESCAPED.sub(lambda match: chr(int(match[1], 16)), text)
 
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:

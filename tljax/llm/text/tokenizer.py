@@ -1,15 +1,19 @@
 """The tokenizer that a model file describes."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
+from typing import Any
 
 from tljax.llm.files import ModelFile
 from tljax.llm.files.token_table import TokenType
+from tljax.llm.text.answers import Answers, Transcript
 from tljax.llm.text.codecs import Codec, codec_for, utf8
-from tljax.llm.text.specials import Specials
+from tljax.llm.text.conversation import Conversation
+from tljax.llm.text.messages import Messages, Tools, check_text
+from tljax.llm.text.specials import SHIELD, Specials
 from tljax.llm.text.stream import TextStream
-from tljax.llm.text.template import ChatTemplate, Messages, check_text, shared_length
+from tljax.llm.text.template import ChatTemplate, shared_length
 from tljax.llm.text.vocabulary import PREFIX, Vocabulary
 
 
@@ -42,6 +46,11 @@ class Tokenizer:
     def from_file(cls, file: ModelFile) -> "Tokenizer":
         return cls(Vocabulary(file))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles the metadata alone: the file's tensors and the compiled template cannot be."""
+        file = self._vocabulary.file
+        return type(self).from_file, (ModelFile(file.path, file.metadata, {}),)
+
     def encode(self, text: str, special: bool = False, bos: bool | None = None) -> list[int]:
         """The ids of `text`. With `special`, the spelling of a control token becomes that token.
 
@@ -63,22 +72,90 @@ class Tokenizer:
         drops_space = self._require_codec().adds_space and not continues
         return TextStream(partial(self._to_bytes, special=special), drops_space)
 
-    def encode_chat(self, messages: Messages, add_generation_prompt: bool = True) -> list[int]:
-        """The ids of a list of `{"role", "content"}` in the file's chat template. Content stays text."""
-        chat = self._require_chat()
-        return self._encode(chat.render(chat.shielded(messages), add_generation_prompt), True, self.adds_bos)
+    def encode_chat(
+        self,
+        messages: Messages,
+        add_generation_prompt: bool = True,
+        *,
+        tools: Tools | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """The ids of a list of `{"role", "content"}` in the file's chat template. Content stays text.
 
-    def encode_chat_with_mask(self, messages: Messages) -> tuple[list[int], list[bool]]:
-        """The ids of a finished conversation, and which are the assistant's, each end of turn included."""
-        chat = self._require_chat()
-        shielded = chat.shielded(messages)
-        text = chat.render(shielded, False)
+        A message may also have `tool_calls`, `tool_call_id`, `name` and `reasoning_content`. `tools` are JSON
+        schemas of functions, and `variables` go to the template, as in `{"enable_thinking": False}`.
+        """
+        chat = Conversation.checked(self._require_chat(), messages, tools, variables)
+        return self._encode(chat.render(chat.messages, add_generation_prompt), True, self.adds_bos)
+
+    def encode_chat_with_mask(
+        self, messages: Messages, *, tools: Tools | None = None, variables: Mapping[str, Any] | None = None
+    ) -> tuple[list[int], list[bool]]:
+        """The ids of a finished conversation, and which are the assistant's, each end of turn included.
+
+        A last answer follows the prompt that `encode_chat` gives for it. A turn of `"weight": 0` is not marked.
+        """
+        chat = Conversation.checked(self._require_chat(), messages, tools, variables)
+        return self._with_mask(Answers(chat).in_one_text())
+
+    def encode_answers(
+        self,
+        messages: Messages,
+        *,
+        tools: Tools | None = None,
+        variables: Mapping[str, Any] | None = None,
+        max_length: int | None = None,
+    ) -> list[tuple[list[int], list[bool]]]:
+        """As `encode_chat_with_mask`, in as many sequences as it takes for every answer to follow its prompt.
+
+        That is one, unless the template rewrites earlier turns. An earlier answer gets no sequence of its own
+        if its prompt alone fills `max_length`.
+        """
+        chat = Conversation.checked(self._require_chat(), messages, tools, variables)
+
+        def is_too_long(prompt: str) -> bool:
+            return max_length is not None and len(self._encode(prompt, True, self.adds_bos)) >= max_length
+
+        return [self._with_mask(text) for text in Answers(chat).after_their_prompts(is_too_long)]
+
+    def _with_mask(self, transcript: Transcript) -> tuple[list[int], list[bool]]:
+        text, spans = transcript
         ids = self._encode(text, True, self.adds_bos)
         mask = [False] * len(ids)
-        for span in chat.assistant_spans(shielded, text):
-            first, last = (shared_length(self._encode(text[:at], True, self.adds_bos), ids) for at in span)
+        at = index = 0  # where a special token lies in the text and in the ids: encoding can start over there
+        for start, end in spans:
+            before, through = (
+                self._encode(text[at:to], True, self.adds_bos and not at) for to in (start, end)
+            )
+            first, last = (
+                index + shared_length(part, ids[index : index + len(part)]) for part in (before, through)
+            )
+            if first < index + len(before) and (start, end) == spans[-1]:
+                # One token spans the prompt's end, but generation cannot take back the prompt's last token.
+                answer = self._encode_continuation(text[start:end])
+                ids[index : index + len(through)] = before + answer
+                first, last = index + len(before), index + len(before) + len(answer)
+                mask[index:] = mask[index:first] + [False] * len(ids)
             mask[first:last] = [True] * (last - first)
-        return ids, mask
+            at, index = self._last_control(text, ids, (at, end), (index, last))
+        return ids, mask[: len(ids)]
+
+    def _last_control(
+        self, text: str, ids: list[int], characters: tuple[int, int], tokens: tuple[int, int]
+    ) -> tuple[int, int]:
+        """The last control token in these matching ranges of the text and the ids, or else their starts."""
+        for index in reversed(range(*tokens)):
+            if self._vocabulary.types[ids[index]] == TokenType.CONTROL:
+                at = text.rfind(self._vocabulary.tokens[ids[index]], *characters)
+                if at > 0 and text[at - 1] != SHIELD:
+                    return at, index
+                break
+        return characters[0], tokens[0]
+
+    def _encode_continuation(self, text: str) -> list[int]:
+        """Without the space that SentencePiece puts first, which goes to a line break that is then cut off."""
+        lead = "\n" * self._require_codec().adds_space
+        return self._encode(lead + text, True, False)[len(self._encode(lead, True, False)) :]
 
     def _encode(self, text: str, special: bool, bos: bool) -> list[int]:
         codec = self._require_codec()

@@ -1,0 +1,29 @@
+import itertools
+
+import numpy as np
+
+from tljax.llm.data import Example
+from tljax.llm.lora import batches
+
+
+def examples_of(lengths):
+    return [Example(np.full(length, index), np.ones(length, bool)) for index, length in enumerate(lengths)]
+
+
+def test_buckets_are_few_and_only_where_they_save_work():
+    assert batches.choose_buckets(examples_of(range(100, 130)), 512) == [128]
+    assert batches.choose_buckets(examples_of([20] * 50 + [500]), 500) == [32, 500]
+    assert len(batches.choose_buckets(examples_of([2**n for n in range(1, 12)]), 2048)) == 3
+
+
+def test_each_epoch_has_every_example_once_and_can_be_entered_anywhere():
+    examples = examples_of([5, 40] * 5)
+
+    def order(first):
+        steps = batches.step_order(examples, [16, 48], 4, seed=0, first=first)
+        return [[int(example.tokens[0]) for example in step] for step in itertools.islice(steps, 9 - first)]
+
+    whole = order(0)
+    assert all(sorted(itertools.chain(*whole[at : at + 3])) == list(range(10)) for at in (0, 3, 6))
+    assert whole[:3] != whole[3:6]
+    assert all(order(first) == whole[first:] for first in range(9))
