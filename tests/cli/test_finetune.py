@@ -44,6 +44,27 @@ def test_train_and_then_use_the_adapter(tmp_path, capsys):
     assert len(curve(read_metrics(tmp_path / "a.metrics.jsonl"))) == 6
 
 
+def test_a_dry_run_shows_what_is_learned_and_reads_no_weights(tmp_path, monkeypatch, capsys):
+    monkeypatch.delattr(finetune, "Plan")
+    (tmp_path / "d.csv").write_text("id;Day;ISO\n1;3 März;007\n", "utf-8")
+    before, command = sorted(tmp_path.iterdir()), ["finetune", "model.gguf", "d.csv", "--dry-run"]
+    assert main(command) == 1
+    assert "it has 'id', 'Day', 'ISO'. Name the fields with --columns" in capsys.readouterr().err
+    assert main([*command, "--columns", "prompt=day,completion=iso"]) == 0
+    out = capsys.readouterr().out
+    assert "1 examples" in out and "4 in the loss; not used: id" in out
+    assert "user\n3 März<|im_end|>\n<|im_start|>assistant\n[[007<|im_end|>]]\n" in out
+    assert sorted(tmp_path.iterdir()) == before
+
+
+def test_a_sheet_trains_as_its_records_do_and_a_resumed_run_keeps_its_columns(tmp_path):
+    (tmp_path / "d.csv").write_text("a,b\n" + "".join(",".join(record.values()) + "\n" for record in RECORDS))
+    command = ["finetune", "model.gguf", "d.csv", "-o", "b.gguf", *FLAGS]
+    assert main([*command, "--steps", "2", "--columns", "prompt=a,completion=b"]) == 0
+    assert main([*command, "--resume"]) == main(COMMAND) == 0
+    assert (tmp_path / "a.gguf").read_bytes() == (tmp_path / "b.gguf").read_bytes()
+
+
 def test_ctrl_c_saves_a_checkpoint(tmp_path, monkeypatch, capsys):
     def update_and_press(state, gradient, done, rate, update=training.updated):
         if done == 2:

@@ -1,4 +1,5 @@
 import codecs
+import hashlib
 import json
 
 import numpy as np
@@ -107,6 +108,16 @@ def test_useless_files(tokenizer, tmp_path, name, text, cause):
     (tmp_path / name).write_text(text, encoding="utf-8")
     with pytest.raises(ValueError, match=cause):
         read(tmp_path / name, tokenizer, 99)
+
+
+def test_the_digest_of_plain_data_is_the_one_in_stored_checkpoints(tokenizer, tmp_path):
+    def digest(*contents):
+        return hashlib.sha256("".join(map(json.dumps, contents)).encode()).hexdigest()
+
+    records = [GOOD, {"messages": [ASK | {"name": "x"}, ANSWER]}, {"text": "é"}]
+    assert read(records, tokenizer).digest == digest([ASK, ANSWER], [ASK, ANSWER], "é")
+    (tmp_path / "d.txt").write_text('a "é"\n', "utf-8")
+    assert read(tmp_path / "d.txt", tokenizer).digest == digest('a "é"\n')
 
 
 def test_truncation_is_counted(tokenizer, tmp_path):

@@ -11,6 +11,8 @@ from tests.llm.text.tiny_tokenizers import (
     sentencepiece_metadata,
 )
 from tests.llm.tiny_models import tokenizer_metadata
+from tljax.llm import Tokenizer
+from tljax.llm.text.sandbox import Template
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
 EACH = "{%% for m in messages %%}%s{%% endfor %%}"
@@ -26,6 +28,11 @@ REASONING = (
     "<think>{{ m.content.rpartition('</think>')[0].removeprefix('<think>') }}</think>{% endif %}"
     "{{ m.content.split('</think>')[-1] }}<|im_end|>{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant: {% endif %}"
+)
+# Generated in the manner of Mistral Nemo: the system prompt is there only while the user has spoken last.
+MOVING = (
+    "{% for m in messages[1:] %}{% if m.role == 'user' %}[{% if loop.last %}{{ messages[0].content }} "
+    "{% endif %}{{ m.content }}]{% else %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}"
 )
 
 
@@ -117,6 +124,59 @@ def test_mask_where_no_token_ends_a_turn():
     assert masked_runs(tokenizer, conversation("a", "b", "c")) == ["b"]
 
 
+def answers(tokenizer, messages):
+    """Of each sequence: its last prompt, and all that is learned."""
+    for ids, mask in tokenizer.encode_answers(messages):
+        start = max(at for at in range(1, len(ids)) if mask[at] and not mask[at - 1])
+        learned = list(itertools.compress(ids, mask))
+        yield tokenizer.decode(ids[:start], special=True), tokenizer.decode(learned, special=True)
+
+
+def test_each_answer_follows_its_own_prompt_where_the_system_prompt_moves():
+    tokenizer = make_tokenizer(tokenizer_metadata, MOVING)
+    assert list(answers(tokenizer, conversation("a", "b", "c", "d", system="S"))) == [
+        ("[S a]", "b<|im_end|>"),
+        ("[a]b<|im_end|>[S c]", "d<|im_end|>"),
+    ]
+
+
+def test_an_end_is_learned_where_only_the_next_turn_writes_it():
+    body = "{{ m.role }}:{{ m.content }}{% if not loop.last %}<|endoftext|>{% endif %}"
+    template = EACH % body + "{% if add_generation_prompt %}<|endoftext|>assistant:{% endif %}"
+    ((_, learned),) = answers(make_tokenizer(tokenizer_metadata, template), conversation("a", "b", "c", "d"))
+    assert learned == "b<|endoftext|>d<|endoftext|>"
+
+
+@each_kind
+def test_the_work_for_a_mask_is_linear_in_the_turns(kind, monkeypatch):
+    tokenizer, work, render, encode = make_tokenizer(kind), [], Template.render, Tokenizer._encode
+
+    def counted(function, size):
+        return lambda self, given, *rest: work.append(size(given)) or function(self, given, *rest)
+
+    monkeypatch.setattr(Template, "render", counted(render, lambda given: len(given["messages"])))
+    monkeypatch.setattr(Tokenizer, "_encode", counted(encode, len))
+    totals = []
+    for rounds in (50, 200):
+        work.clear()
+        ((_, learned),) = answers(tokenizer, conversation(*["the", "cat"] * rounds))
+        assert learned.count("cat<|im_end|>") == rounds
+        totals.append(sum(work))
+    assert totals[1] < 4.5 * totals[0]
+
+
+def test_tools_and_variables_reach_the_template():
+    def metadata():
+        return tokenizer_metadata() | {"tokenizer.chat_template.tool_use": "{{ tools | tojson }}"}
+
+    tokenizer, messages = make_tokenizer(metadata, "{{ enable_thinking }}"), conversation("a")
+    assert tokenizer.decode(tokenizer.encode_chat(messages, variables={"enable_thinking": False})) == "False"
+    listed = tokenizer.decode(tokenizer.encode_chat(messages, tools=[{"name": "f"}]))
+    assert listed == '[{"type": "function", "function": {"name": "f"}}]'
+    with refused("'messages' is an argument of its own"):
+        tokenizer.encode_chat(messages, variables={"messages": []})
+
+
 @pytest.mark.parametrize(
     ("template", "text"),
     [
@@ -125,6 +185,7 @@ def test_mask_where_no_token_ends_a_turn():
             "é<",
         ),
         ("{%- generation -%} {{ messages | length }} {%- endgeneration %}", "2"),
+        ("{{ '<{}>'.format(1) }}{{ '%03d' | format(7) }}", "<1>007"),
         ("{{ messages[0].content | tojson }}", '"é<"'),
         ("{{ strftime_now('%%') }} {{ tools is none }} {{ 7 % 2 * 3 }} {{ '-' * 2 }}", "% True 3 --"),
         ("{% macro m() %}({{ caller() }}){% endmacro %}{% call m() %}x{% endcall %}", "(x)"),
@@ -159,6 +220,7 @@ LOOP = "{%% for i in range(99999) %%}%s{%% endfor %%}"
         ("{{ range(1000000000) }}", "too big"),
         ("{{ 'a'.ljust(2000000000) }}", "unsafe"),
         ("{{ '%2000000000d' % 1 }}", "huge width"),
+        ("{{ '%2000000000d' | format(1) }}", "huge width"),
         ("{{ 'a' | center(2000000000) }}", "No filter named"),
         ("{{ raise_exception('Roles must\nalternate') }}", "failed: Roles must alternate"),
         ("{% if %}", "cannot be read"),

@@ -24,7 +24,9 @@ def read_parquet(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def without_padding(value: Any) -> Any:
-    """Arrow gives every object in a column all the keys that any has, as nulls: also arguments and schemas."""
+    """Arrow pads each object in a column with nulls for the others' keys, even a call's arguments."""
+    if hasattr(value, "tolist"):  # from a Dataset that is formatted as arrays
+        value = value.tolist()
     if isinstance(value, Mapping):
         return {key: without_padding(item) for key, item in value.items() if item is not None}
     return [without_padding(item) for item in value] if isinstance(value, list) else value

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tljax.llm.text import Tokenizer
+
 
 class Example(NamedTuple):
     tokens: np.ndarray
@@ -21,6 +23,10 @@ class Example(NamedTuple):
     def answer(self) -> np.ndarray:
         """The last run of learned tokens, with the token that ends it unless that was truncated."""
         return self.tokens[self._last_answer()]
+
+    def answer_text(self, tokenizer: Tokenizer) -> str:
+        """`answer` as generation would return it: without control tokens."""
+        return tokenizer.decode(self.answer)
 
     def _last_answer(self) -> slice:
         edges = np.flatnonzero(np.diff(self.mask, prepend=False, append=False))

@@ -108,8 +108,6 @@ def _preference(fields: Fields, unused: list[str]) -> Preference:
         raise ValueError("the pair has no prompt: give one, or give both sides as whole conversations")
     if prompt and chosen[: len(prompt)] == prompt == rejected[: len(prompt)]:
         prompt = []
-    if chosen == rejected:
-        raise ValueError("'chosen' and 'rejected' are the same")
     start = _given(prompt + chosen[: max(shared, 0)])
     pair = Preference(
         *(_dialogue(fields, start + side[max(shared, 0) :], unused) for side in (chosen, rejected))
@@ -223,7 +221,7 @@ def _dialogue(fields: Fields, messages: list[Message], unused: list[str]) -> Dia
 
 
 def _history(fields: Fields, unused: list[str]) -> list[Message]:
-    """Earlier rounds, as pairs or as messages. As in LLaMA-Factory they are learned too, except for a pair."""
+    """Earlier rounds, as pairs or as messages. As in LLaMA-Factory, they are learned outside a DPO pair."""
     rounds = fields.structure("history") or []
     if not isinstance(rounds, list):
         raise ValueError("'history' should be a list of [question, answer] pairs, or of messages")

@@ -92,7 +92,9 @@ class _Reader:
 
     def _encode(self, content: Content) -> None:
         examples, tokenizer = self._examples, self._tokenizer
-        if isinstance(content, Preference):
+        if isinstance(content, Preference) and content.chosen == content.rejected:
+            examples.skipped += 1
+        elif isinstance(content, Preference):
             sides = [encoding.encode_dialogue(tokenizer, side, examples.max_length) for side in content]
             if any(len(side) != 1 for side in sides):
                 raise ValueError("with this chat template, each side of a pair should be one answer")
@@ -123,7 +125,7 @@ class _Reader:
 
 
 def _said(content: Content) -> Any:
-    """What the digest covers. Checkpoints hold it, so a text and a plain list of messages must stay as they are."""
+    """What the digest covers. Checkpoints hold it, so that of a text or of plain messages must not change."""
     if isinstance(content, Preference):
         return {"chosen": _said(content.chosen), "rejected": _said(content.rejected)}
     if not isinstance(content, Dialogue):

@@ -45,8 +45,14 @@ def read_sheet(path: Path, columns: Columns) -> Iterator[tuple[int, dict[str, st
                 f"put quotes around a cell that holds {header.delimiter!r}"
             )
         # Joining sheets leaves their headers between the rows.
-        if _filled(row) and [cell.strip("\ufeff") for cell in row] != header.names:
-            yield line, {name: cell for name, cell in zip(names, row, strict=False) if cell.strip()}
+        if not _filled(row) or [cell.strip("\ufeff") for cell in row] == header.names:
+            continue
+        record = {name: cell for name, cell in zip(names, row, strict=False) if cell.strip()}
+        if not form_of(Fields(record, columns)):
+            needed = (name for name in names if form_of(Fields(record | {name: "-"}, columns)))
+            cause = next((f"the cell under {name!r} is empty" for name in needed), "the row has no example")
+            raise ValueError(f"{path}:{line}: {cause}: fill it in, or delete the row")
+        yield line, record
 
 
 def find_header(start: str, columns: Columns) -> Header | None:

@@ -53,7 +53,9 @@ def read_turn(given: Any, what: str, unused: list[str]) -> Message:
         "content": "" if content is None else as_text(content, f"the content of {what}"),
     }
     if calls:
-        message |= {"content": message["content"] or None, "tool_calls": check_calls(calls, what)}
+        message["tool_calls"] = check_calls(calls, what)
+        if content is None:  # Templates tell it from an empty one.
+            message["content"] = None
     if reasoning:
         message["reasoning_content"] = as_text(reasoning, f"the reasoning of {what}")
     for key in ("name", "tool_call_id"):

@@ -16,6 +16,8 @@ from tljax.llm.text.template import MARK, THINK, shared_length, unescaped
 
 _MARKS = re.compile(rf"{MARK}(\d+){MARK}")
 _OPEN_TAG = re.compile(r"[<\[][^<>\[\]\s]*\Z")
+_ONE_TAG = re.compile(r"<\|\w+\|>")
+_THINKING_CLOSED = re.compile(r"(</[\w:]*think[\w:]*>|<\|END_THINKING\|>)\s*\Z")
 _LANDMARK = 24  # characters by which a place is found again, where a mark changed the text before it
 
 
@@ -43,7 +45,7 @@ class Answers:
         if inline and self._wants_reasoning_apart(inline[0]):
             self._messages = [self._with_reasoning_apart(index) for index in range(len(self._messages))]
         reasoned = [index for index in self._learned if self._reasoning(index)]
-        # Reasoning cannot follow a prompt that has closed the think block, so ask for the prompt that has not.
+        # Reasoning cannot follow a prompt that has closed the think block, so ask for one that has not.
         if reasoned and "enable_thinking" not in chat.variables and self._needs_thinking_on(reasoned[-1]):
             self._chat = chat.with_variables(enable_thinking=True)
 
@@ -62,12 +64,12 @@ class Answers:
         return Transcript(text, earlier + spans)
 
     def after_their_prompts(self, is_too_long: Callable[[str], bool]) -> list[Transcript]:
-        """The last answer's text, and before it one for each answer that a later text does not hold intact."""
+        """The last answer's text, after one for each answer that no later text holds intact."""
         transcripts: list[Transcript] = []
         left = list(self._learned)
         while left:
             last = left.pop()
-            text, spans = self._ending_in(last)
+            text, spans = self._stopped(last, self._ending_in(last))
             found = {
                 index: span for index, span, intact in self._earlier(text, last, left) if span and intact
             }
@@ -86,22 +88,54 @@ class Answers:
         prompt, message = self._prompt(index), self._messages[index]
         self._check_nothing_is_left_out(index)
         whole = self._chat.render(self._messages[: index + 1], False)
-        answer = whole[len(prompt) :] if whole.startswith(prompt) else self._answer(index, message)
         reasoning = self._reasoning(index)
+        if whole.startswith(prompt):
+            answer = whole[len(prompt) :]
+        else:
+            answer = self._answer_after_empty_reasoning(index, prompt) or self._answer(index, message)
         if reasoning and not _holds(answer, reasoning):
             answer = self._answer_with_reasoning(index)
+        if reasoning and self._closes_thinking(prompt):
+            raise ValueError(
+                f"message {index + 1} has reasoning, but the chat template turns thinking off: "
+                "turn it on in 'chat_template_kwargs'"
+            )
         if self._tags:
             opening, closing = (tag.strip() for tag in self._tags)
-            if reasoning and prompt.rstrip().endswith(closing):
-                raise ValueError(
-                    f"message {index + 1} has reasoning, but the chat template turns thinking off"
-                )
             if prompt.rstrip().endswith(opening):
                 if answer.lstrip(SHIELD + "\n").startswith(opening):
                     answer = answer.partition(opening)[2].lstrip("\n")
                 if closing not in answer:
                     answer = (self._tags.closing if prompt.endswith("\n") else closing) + answer.lstrip("\n")
-        return Transcript(prompt + answer, [(len(prompt), len(prompt) + len(self._to_last_stop(answer)))])
+        own = self._to_last_stop(self._without_trailer(index, answer))
+        return Transcript(prompt + answer, [(len(prompt), len(prompt) + len(own))])
+
+    def _closes_thinking(self, prompt: str) -> bool:
+        end = prompt.rstrip()
+        return bool(_THINKING_CLOSED.search(end) or (self._tags and end.endswith(self._tags.closing.strip())))
+
+    def _without_trailer(self, index: int, answer: str) -> str:
+        """A template may end every rendering with a turn of its own, which the model does not write."""
+        stops = self._chat.template.stops
+        if len(stops.findall(answer)) < 2 and "tool_calls" not in self._messages[index]:
+            return answer
+        after = self._tail(index, [{"role": "assistant", "content": _mark(index)}], False)
+        stop = stops.search(after, after.find(_mark(index)))
+        return answer.removesuffix(after[stop.end() :]) if stop else answer
+
+    def _stopped(self, index: int, transcript: Transcript) -> Transcript:
+        """Some templates end a turn only when the next begins. The model still has to learn to stop."""
+        text, ((start, end),) = transcript
+        template = self._chat.template
+        if self._last_stop(text, start, end) or template.ends_in_control(text[start:end]):
+            return transcript
+        role = "tool" if "tool_calls" in self._messages[index] else "user"
+        probes = [{"role": each, "content": _mark(at)} for at, each in enumerate(("assistant", role), index)]
+        probed = self._chat.attempt(self._messages[:index] + probes, False) or ""
+        between = unescaped(probed).partition(_mark(index))[2].partition(_mark(index + 1))[0]
+        stop = self._last_stop(between, 0, len(between))
+        text = text[:end] + (between[:stop] if stop else template.eos_token)
+        return Transcript(text, [(start, len(text))])
 
     def _check_nothing_is_left_out(self, last: int) -> None:
         """Of the system prompt, the answer and what it replies to. Older turns are the template's to drop."""
@@ -121,13 +155,31 @@ class Answers:
     def _answer(self, index: int, message: Message, after_tags: bool = False) -> str:
         """What the template writes for `message` as the last one, from where the model takes over."""
         tail, lead = self._tail(index, [message], False), self._lead(index)
-        return tail[_start(tail, 0, _Lead(lead.written, lead.written) if after_tags else lead) :]
+        if after_tags:
+            return tail[_start(tail, 0, _Lead(lead.written, lead.written)) :]
+        shared = _shared(lead.written, 0, lead.prompted)
+        # A tag that opens the answer is the model's to write, unless the prompt has it.
+        opener = lead.written[shared:]
+        is_own = _ONE_TAG.fullmatch(opener) and opener not in lead.prompted and tail.startswith(lead.written)
+        return tail[shared if is_own else _start(tail, 0, lead) :]
+
+    def _answer_after_empty_reasoning(self, index: int, prompt: str) -> str | None:
+        """Where the prompt opens the reasoning, an answer that has none must first close it."""
+        if self._reasoning(index):
+            return None
+        probe = self._messages[index] | dict.fromkeys(REASONING_KEYS, _mark(index))
+        whole = self._chat.attempt([*self._messages[:index], probe], False) or ""
+        before, mark, answer = whole.partition(_mark(index))
+        return answer if mark and before.rstrip() == prompt.rstrip() and MARK not in answer else None
 
     def _answer_with_reasoning(self, index: int) -> str:
         """For a template that deletes reasoning, or reads no field for it."""
         message = self._messages[index]
         if self._tags is None:
-            raise ValueError(f"the chat template has no place for the reasoning of message {index + 1}")
+            raise ValueError(
+                f"the chat template has no place for the reasoning of message {index + 1}: "
+                "put it in the content, or leave it out"
+            )
         bare = {key: value for key, value in message.items() if key not in REASONING_KEYS}
         opening, closing = self._tags
         if REASONING_KEYS[0] not in message and (inline := self._inline(index)):
@@ -172,7 +224,7 @@ class Answers:
 
     def _needs_thinking_on(self, index: int) -> bool:
         prompt = self._prompt(index)
-        if self._tags and prompt.rstrip().endswith(self._tags.closing.strip()):
+        if self._closes_thinking(prompt):
             return True
         whole = self._chat.render(self._messages[: index + 1], False)
         return not (whole.startswith(prompt) and _holds(whole[len(prompt) :], self._reasoning(index)))
@@ -180,7 +232,7 @@ class Answers:
     def _earlier(
         self, text: str, last: int, indices: list[int]
     ) -> Iterator[tuple[int, tuple[int, int] | None, bool]]:
-        """Where each of these answers before `last` lies in `text`, and whether it is intact after its prompt.
+        """Where each of these answers before `last` lies in `text`, and if it is intact after its prompt.
 
         One rendering marks where every message ends. Only the first turn of each kind has its own prompt
         rendered, which keeps the time linear in the number of turns.

@@ -5,7 +5,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tljax.llm.text.messages import Message, Messages, Tools, check_json, check_messages, check_tools
+from tljax.llm.text.messages import (
+    REASONING_KEYS,
+    Message,
+    Messages,
+    Tools,
+    check_json,
+    check_messages,
+    check_tools,
+)
 from tljax.llm.text.template import ChatTemplate
 
 _ARGUMENTS = ("messages", "tools", "add_generation_prompt")
@@ -42,7 +50,22 @@ class Conversation:
 
     def render(self, messages: list[Message], add_generation_prompt: bool) -> str:
         arguments = {"messages": messages, "add_generation_prompt": add_generation_prompt}
-        return self.template.render(self.variables | arguments)
+        try:
+            return self.template.render(self.variables | arguments)
+        except ValueError as error:
+            # A few templates insist on reasoning in every answer, though it may be empty.
+            empty = dict.fromkeys(REASONING_KEYS, "")
+            filled = [empty | m if m["role"] == "assistant" else m for m in messages]
+            try:
+                return self.template.render(self.variables | arguments | {"messages": filled})
+            except ValueError:
+                raise error from None
+
+    def attempt(self, messages: list[Message], add_generation_prompt: bool = True) -> str | None:
+        try:
+            return self.render(messages, add_generation_prompt)
+        except ValueError:
+            return None
 
     def with_variables(self, **variables: Any) -> "Conversation":
         return replace(self, variables=self.variables | variables)
@@ -51,25 +74,19 @@ class Conversation:
         # Some templates list the tools only while the user has spoken last.
         users = [index for index, message in enumerate(self.messages) if message["role"] == "user"]
         asked = self.messages[: users[-1] + 1] if users else self.messages
-        return self.with_variables(**{name: None})._attempt(asked) == self.render(asked, True)
-
-    def _attempt(self, messages: list[Message]) -> str | None:
-        try:
-            return self.render(messages, True)
-        except ValueError:
-            return None
+        return self.with_variables(**{name: None}).attempt(asked) == self.render(asked, True)
 
     def _with_calls_that_render(self) -> "Conversation":
         """Templates disagree on a call's empty content, its id, and whether its arguments are a string."""
         for linked in (self.messages, _with_ids(self.messages)):
             for spelled in (linked, _with_functions(linked, _with_string_arguments)):
                 filled = _with_empty_content(spelled, "")
-                most = self._attempt(filled)
+                most = self.attempt(filled)
                 for messages in (spelled, filled, _with_empty_content(spelled, None)):
-                    text = self._attempt(messages)
+                    text = self.attempt(messages)
                     if text is None or (most is not None and text.count("None") > most.count("None")):
                         continue
-                    if text != self._attempt(_with_functions(messages, _renamed)):
+                    if text != self.attempt(_with_functions(messages, _renamed)):
                         return replace(self, messages=messages)
         self.render(_with_empty_content(self.messages, ""), True)  # Its own complaint says more.
         raise ValueError("the chat template has no place for 'tool_calls'")

@@ -51,6 +51,7 @@ class ChatTemplate:
             f"{role}_token": "" if index is None else vocabulary.tokens[index]
             for role, index in named.items()
         }
+        self.eos_token = self._tokens["eos_token"]
         stops = "|".join(re.escape(vocabulary.tokens[index]) for index in vocabulary.stop_ids) or "(?!)"
         # Of several stop tokens in a row, generation ends at the first, which is group 1.
         self.stops = re.compile(rf"(?<!{SHIELD})({stops})(?:\s*(?:{stops}))*")
@@ -86,6 +87,9 @@ class ChatTemplate:
         if isinstance(value, dict):
             return {self.shield(key): self.shield(item) for key, item in value.items()}
         return [self.shield(item) for item in value] if isinstance(value, list) else value
+
+    def ends_in_control(self, text: str) -> bool:
+        return any(part in self._control for part in self._specials.split(text, True)[-1:])
 
     def _control_tokens(self, text: str) -> list[str | int]:
         return [part for part in self._specials.split(text, True) if part in self._control]

@@ -33,8 +33,10 @@ class Tokenizer:
         self._vocabulary = vocabulary
         self._codec = codec = codec_for(vocabulary)
         self._specials = Specials(vocabulary)
-        template = file.setting("tokenizer.chat_template", str, "")
-        self._chat = ChatTemplate(template, vocabulary, self._specials) if template else None
+        sources = (file.setting(f"tokenizer.chat_template{name}", str, "") for name in ("", ".tool_use"))
+        self._chat, self._chat_with_tools = (
+            ChatTemplate(source, vocabulary, self._specials) if source else None for source in sources
+        )
         self.bos_id, self.eos_id, self.stop_ids = vocabulary.bos_id, vocabulary.eos_id, vocabulary.stop_ids
         self.adds_bos = codec is not None and file.setting(PREFIX + "add_bos_token", bool, codec.adds_bos)
         self.has_chat_template = self._chat is not None
@@ -85,7 +87,7 @@ class Tokenizer:
         A message may also have `tool_calls`, `tool_call_id`, `name` and `reasoning_content`. `tools` are JSON
         schemas of functions, and `variables` go to the template, as in `{"enable_thinking": False}`.
         """
-        chat = Conversation.checked(self._require_chat(), messages, tools, variables)
+        chat = self._conversation(messages, tools, variables)
         return self._encode(chat.render(chat.messages, add_generation_prompt), True, self.adds_bos)
 
     def encode_chat_with_mask(
@@ -93,9 +95,9 @@ class Tokenizer:
     ) -> tuple[list[int], list[bool]]:
         """The ids of a finished conversation, and which are the assistant's, each end of turn included.
 
-        A last answer follows the prompt that `encode_chat` gives for it. A turn of `"weight": 0` is not marked.
+        A last answer follows the prompt that `encode_chat` gives. A turn of `"weight": 0` is not marked.
         """
-        chat = Conversation.checked(self._require_chat(), messages, tools, variables)
+        chat = self._conversation(messages, tools, variables)
         return self._with_mask(Answers(chat).in_one_text())
 
     def encode_answers(
@@ -111,7 +113,7 @@ class Tokenizer:
         That is one, unless the template rewrites earlier turns. An earlier answer gets no sequence of its own
         if its prompt alone fills `max_length`.
         """
-        chat = Conversation.checked(self._require_chat(), messages, tools, variables)
+        chat = self._conversation(messages, tools, variables)
 
         def is_too_long(prompt: str) -> bool:
             return max_length is not None and len(self._encode(prompt, True, self.adds_bos)) >= max_length
@@ -153,7 +155,7 @@ class Tokenizer:
         return characters[0], tokens[0]
 
     def _encode_continuation(self, text: str) -> list[int]:
-        """Without the space that SentencePiece puts first, which goes to a line break that is then cut off."""
+        """Without the space that SentencePiece puts first, which goes to a line break that is cut off."""
         lead = "\n" * self._require_codec().adds_space
         return self._encode(lead + text, True, False)[len(self._encode(lead, True, False)) :]
 
@@ -184,9 +186,12 @@ class Tokenizer:
             )
         return self._codec
 
-    def _require_chat(self) -> ChatTemplate:
-        if self._chat is None:
+    def _conversation(
+        self, messages: Messages, tools: Tools | None, variables: Mapping[str, Any] | None
+    ) -> Conversation:
+        template = (self._chat_with_tools if tools else None) or self._chat
+        if template is None:
             raise ValueError(
                 f"{self._vocabulary.file.path} has no chat template: give it plain text, as --raw does"
             )
-        return self._chat
+        return Conversation.checked(template, messages, tools, variables)

@@ -1,0 +1,213 @@
+"""Each field of a record is honoured, listed as unused, or refused by name."""
+
+import json
+
+import pytest
+
+from tests.llm.data.reading import TOKENIZER, assistant, read_shown, shown, user
+from tests.llm.text.tiny_tokenizers import make_tokenizer
+from tests.llm.tiny_models import tokenizer_metadata
+from tljax.llm import data
+
+Q, A = user("q"), assistant("a")
+SYSTEM = {"role": "system", "content": "s"}
+ROUND, EARLIER = "user:q$assistant:«a$»", "user:p$assistant:«b$»"
+SCHEMA = {"name": "f", "parameters": {"type": "object"}}
+TOOL = {"type": "function", "function": SCHEMA}
+CALL, CALL_AS_TEXT = {"name": "f", "arguments": {"x": 1}}, {"name": "f", "arguments": '{"x": 1}'}
+RESULT = {"role": "tool", "content": "r"}
+
+
+def sharegpt(*turns):
+    return [{"from": speaker, "value": text} for speaker, text in turns]
+
+
+SAME = {
+    ROUND: [
+        {"Question": "q", " ANSWER ": "a"},
+        {"query": "q", "response": "a", "history": []},
+        {"input": "q", "output": "a"},
+        {"problem": "q", "solution": "a", "images": []},
+        {"prompt": [Q], "completion": "a", "system": float("nan")},
+        {"messages": [Q], "completion": "a"},
+        {"messages": json.dumps([Q, A])},
+        {"conversation": [{"role": "Human", "content": "q"}, {"role": "model", "content": "a", "weight": 1}]},
+    ],
+    "system:s$" + ROUND: [
+        {"system": "s", "messages": [Q, A]},
+        {"system": "s", "messages": [SYSTEM, Q, A]},
+        {"System Prompt": "s", "question": "q", "response": "a"},
+        {"system": "s", "prompt": [Q], "completion": [A]},
+        {"conversations": sharegpt(("system", "s"), ("human", "q"), ("gpt", "a"))},
+    ],
+    "user:q\n\nc$assistant:«a$»": [
+        {"instruction": "q", "context": "c", "response": "a"},
+        {"question": "q", "context": "c", "answer": "a"},
+        {"prompt": "q", "input": "c", "completion": "a"},
+    ],
+    EARLIER + ROUND: [
+        {"instruction": "q", "output": "a", "history": [["p", "b"]]},
+        {"prompt": "q", "completion": "a", "history": [user("p"), assistant("b")]},
+    ],
+    "user:p$assistant:b$" + ROUND: [
+        {"prompt": [user("p"), assistant("b"), Q], "completion": [A]},
+        *(
+            {"messages": [user("p"), assistant("b", **off), Q, A]}
+            for off in ({"weight": 0}, {"train": False})
+        ),
+    ],
+    "user:q$assistant:«<think>t</think>a$»": [
+        *({"messages": [Q, A | {key: "t"}]} for key in ("reasoning_content", "reasoning", "thinking")),
+        {"messages": [Q, assistant("<think>t</think>a")]},
+        {"messages": [Q, assistant([{"type": "thinking", "thinking": "t"}, {"type": "text", "text": "a"}])]},
+        {"question": "q", "reasoning": "t", "answer": "a"},
+    ],
+    f'tool {json.dumps(TOOL)};user:q$assistant:«f{{"x": 1}}$»tool:r$assistant:«a$»': [
+        {"tools": [TOOL], "messages": [Q, assistant(None, tool_calls=[{"function": CALL}]), RESULT, A]},
+        {"tools": [SCHEMA], "messages": [Q, {"role": "assistant", "tool_calls": [CALL_AS_TEXT]}, RESULT, A]},
+        {
+            "functions": [SCHEMA],
+            "messages": [Q, assistant(None, function_call=CALL_AS_TEXT), RESULT | {"role": "function"}, A],
+        },
+        {
+            "tools": json.dumps([SCHEMA]),
+            "conversations": sharegpt(
+                ("human", "q"), ("function_call", json.dumps(CALL)), ("observation", "r"), ("gpt", "a")
+            ),
+        },
+    ],
+    "document d;mood calm;" + ROUND: [
+        {"messages": [Q, A], "documents": [{"text": "d"}], "chat_template_kwargs": {"mood": "calm"}}
+    ],
+    "user:q$assistant:«42$»": [{"question": "q", "answer": 42}],
+    "q«a$»": [{"segments": [{"text": "q", "label": False}, {"text": "a<|im_end|>", "label": True}]}],
+    "«user:q$assistant:a$»": [{"text": "user:q<|im_end|>assistant:a" + end} for end in ("", "<|im_end|>")],
+}
+
+
+@pytest.mark.parametrize(("expected", "record"), [(text, each) for text in SAME for each in SAME[text]])
+def test_a_field_is_honoured(expected, record):
+    examples = data.read([record], TOKENIZER)
+    assert [shown(example) for example in examples] == [expected]
+    assert examples.unused == []
+
+
+@pytest.mark.parametrize(
+    ("record", "named"),
+    [
+        ({"messages": [Q, A], "image": "heron.jpg"}, "'image'"),
+        ({"prompt": "q", "completion": "a", "Videos": ["v.mp4"]}, "'Videos'"),
+        ({"messages": [user([{"type": "image_url", "image_url": {}}]), A]}, "'image_url'"),
+        ({"messages": [Q, A | {"weight": 0.5}]}, "'weight' of 0.5"),
+        ({"messages": [Q | {"train": True}, A]}, "'train'"),
+        ({"messages": [Q, A | {"train_detail": [{"begin_offset": 0}]}]}, "'train_detail'"),
+        ({"messages": [Q, A], "weight": 2}, "'weight'"),
+        ({"prompt": "q", "completion": "a", "label": False}, "'label'"),
+        ({"messages": [Q, A], "kto_tag": False}, "'kto_tag'"),
+        ({"messages": [SYSTEM, Q, A], "system": "other"}, "'system' differs"),
+        ({"messages": [Q, A], "context": "c"}, "'context'"),
+        ({"text": "t", "system": "s"}, "'system'"),
+        ({"prompt": "q", "answer": "a", "response": "b"}, "'answer' and 'response'"),
+        ({"prompt": "q", "completion": "a", "rejected": "b"}, "'rejected'"),
+        ({"chosen": "a", "rejected": "b"}, "no prompt"),
+        ({"conversations": sharegpt(("narrator", "q"), ("gpt", "a"))}, "message 1 has the role 'narrator'"),
+        ({"messages": [Q, assistant(None, tool_calls=[CALL | {"arguments": "{"}])]}, "arguments"),
+    ],
+)
+def test_a_field_is_refused_by_name(record, named):
+    with pytest.raises(ValueError, match=f"^record 1: .*{named}"):
+        data.read([record], TOKENIZER)
+
+
+@pytest.mark.parametrize(
+    ("record", "named"),
+    [
+        ({"messages": [Q, A], "tools": [TOOL]}, "'tools'"),
+        ({"messages": [Q, A], "documents": [{"text": "d"}]}, "'documents'"),
+        ({"messages": [Q, assistant("a", tool_calls=[CALL])]}, "'tool_calls'"),
+        ({"messages": [Q, A | {"reasoning_content": "t"}]}, "reasoning"),
+    ],
+)
+@pytest.mark.parametrize("has_template", [True, False])
+def test_a_field_that_the_model_has_no_place_for(record, named, has_template):
+    tokenizer = make_tokenizer(tokenizer_metadata, **{} if has_template else {"template": None})
+    with pytest.raises(ValueError, match=named):
+        data.read([record], tokenizer)
+
+
+def test_unused_keys_are_listed_once():
+    records = [{"id": n, "source": "s", "messages": [Q | {"name": "n"}, A | {"lang": "en"}]} for n in (1, 2)]
+    assert data.read(records, TOKENIZER).unused == ["a message's name", "id", "source", "a message's lang"]
+
+
+def test_columns_name_fields_and_leave_them_out():
+    record = {"German": "q", "English": "a", "answer": "other", "image": "heron.jpg"}
+    columns = {"prompt": "german", "completion": "English", "image": ""}
+    assert read_shown([record], columns=columns) == [ROUND]
+    assert data.read([record], TOKENIZER, columns=columns).unused == ["answer", "image"]
+    with pytest.raises(ValueError, match="nothing under 'rules'"):
+        data.read([record], TOKENIZER, columns=columns | {"system": "rules"})
+    with pytest.raises(ValueError, match="no field 'german'"):
+        data.read([record], TOKENIZER, columns={"german": "prompt"})
+
+
+B = assistant("b")
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": "q", "chosen": "a", "rejected": "b"},
+        {"prompt": [Q], "chosen": [A], "rejected": [B]},
+        {"chosen": [Q, A], "rejected": [Q, B]},
+        {"prompt": "q", "chosen": [Q, A], "rejected": [Q, B]},
+        {"prompt": "q", "chosen": [Q, A], "rejected": [Q, B], "messages": [Q, A]},
+        {"instruction": "q", "input": "", "chosen": "a", "rejected": "b"},
+        {"input": {"messages": [Q]}, "preferred_output": [A], "non_preferred_output": [B]},
+        {
+            "conversations": sharegpt(("human", "q")),
+            "chosen": {"from": "gpt", "value": "a"},
+            "rejected": {"from": "gpt", "value": "b"},
+        },
+    ],
+)
+def test_preference_pairs(record):
+    examples = data.read([record], TOKENIZER)
+    (pair,) = examples
+    assert examples.are_pairs and set(examples.unused) <= {"prompt", "messages"}
+    assert (shown(pair.chosen), shown(pair.rejected)) == (ROUND, "user:q$assistant:«b$»")
+
+
+def test_a_pair_learns_only_where_it_differs():
+    start = [user("p"), B, Q]
+    (pair,) = data.read([{"system": "s", "chosen": [*start, A], "rejected": [*start, B]}], TOKENIZER)
+    assert shown(pair.chosen) == "system:s$user:p$assistant:b$" + ROUND
+    assert pair.chosen.prompt.tolist() == pair.rejected.prompt.tolist()
+
+
+def test_pairs_do_not_mix_with_other_records():
+    with pytest.raises(ValueError, match=r"record 2: .*cannot be mixed"):
+        data.read([{"prompt": "q", "chosen": "a", "rejected": "b"}, {"text": "t"}], TOKENIZER)
+
+
+def test_a_pair_without_a_preference_is_left_out():
+    examples = data.read([{"prompt": "q", "chosen": "a", "rejected": other} for other in "ab"], TOKENIZER)
+    assert (len(examples), examples.skipped) == (1, 1)
+
+
+def test_an_example_has_its_last_prompt_and_answer():
+    messages = [user("p"), B, Q, A, user("thanks")]
+    (example,) = data.read([{"messages": messages}], TOKENIZER)
+    assert example.prompt.tolist() == TOKENIZER.encode_chat(messages[:3])
+    assert example.answer.tolist() == [*TOKENIZER.encode("a"), TOKENIZER.eos_id]
+    assert example.answer_text(TOKENIZER) == "a"
+
+
+def test_only_a_text_record_can_spell_a_control_token():
+    call = {"name": "f", "arguments": {"<|im_start|>": "<|im_start|>"}}
+    messages = [user("<|im_start|>"), assistant(None, tool_calls=[call], reasoning="<|im_start|>")]
+    records = [{"messages": messages, "tools": [{"name": "<|im_start|>"}]}, {"text": "<|im_start|>"}]
+    (start,) = TOKENIZER.encode("<|im_start|>", special=True)
+    examples = data.read(records, TOKENIZER)
+    assert [start in example.tokens for example in examples] == [False, True]
+    assert shown(examples[0]).count("<|im_start|>") == 5
