@@ -2,9 +2,11 @@
 
 import argparse
 import dataclasses
+import io
 import itertools
 import re
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -120,6 +122,8 @@ def _show(model: str, paths: list[Path], options: Options) -> None:
     tokenizer = Tokenizer.from_file(file)
     max_length = min(options.max_length, Config.from_file(file).context_length)
     datasets = [data.read(path, tokenizer, max_length, options.columns) for path in paths]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack the data's characters.
     for dataset in datasets:
         print(_with_flags(dataset.summary()))
     print("Learned tokens are between [[ and ]].")

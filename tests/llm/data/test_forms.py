@@ -109,6 +109,7 @@ def test_a_field_is_honoured(expected, record):
         ({"text": "t", "system": "s"}, "'system'"),
         ({"prompt": "q", "answer": "a", "response": "b"}, "'answer' and 'response'"),
         ({"prompt": "q", "completion": "a", "rejected": "b"}, "'rejected'"),
+        ({"id": None, "question": "q", "answer": None}, "'answer' is empty"),
         ({"chosen": "a", "rejected": "b"}, "no prompt"),
         ({"conversations": sharegpt(("narrator", "q"), ("gpt", "a"))}, "message 1 has the role 'narrator'"),
         ({"messages": [Q, assistant(None, tool_calls=[CALL | {"arguments": "{"}])]}, "arguments"),

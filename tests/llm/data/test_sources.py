@@ -59,6 +59,11 @@ def test_columns_find_the_header(tmp_path):
     assert read_shown(tmp_path / "d.csv", columns={"prompt": "date, raw", "completion": "iso"}) == EXPECTED
 
 
+def test_prose_with_a_line_like_a_header_stays_prose(tmp_path):
+    (tmp_path / "d.txt").write_text("It goes:\nquestion, answer\nand so, on")
+    assert read_shown(tmp_path / "d.txt") == ["«It goes:\nquestion, answer\nand so, on$»"]
+
+
 def test_a_quote_in_a_tsv_may_be_only_a_character(tmp_path):
     (tmp_path / "d.tsv").write_text('prompt\tcompletion\n"So" he said\ta\n')
     assert read_shown(tmp_path / "d.tsv") == ['user:"So" he said$assistant:«a$»']
@@ -69,7 +74,7 @@ def test_a_quote_in_a_tsv_may_be_only_a_character(tmp_path):
     [
         ("d.csv", b"prompt,completion\na,b\nc,d,e\n", "d.csv:3: the row has 3 cells"),
         ("d.csv", b'prompt,completion\na,b\n"c,d\ne,f\n', "d.csv:3: a quote is not closed"),
-        ("d.csv", b"prompt,Answer\na,b\nc,\n", "d.csv:3: the cell under 'Answer' is empty"),
+        ("d.csv", b"prompt,Answer\na,b\nc,\n", "d.csv:3: 'Answer' is empty"),
         ("d.csv", b"prompt,completion,Prompt\na,b,c\n", "two columns are named"),
         ("d.csv", "prompt,completion\nпривет,мир\n".encode("cp1251"), "d.csv:2: .*save the file as UTF-8"),
         ("d.csv", b"prompt,completion\n", "no records"),

@@ -19,7 +19,9 @@ def encode_dialogue(tokenizer: Tokenizer, dialogue: Dialogue, max_length: int) -
     messages, tools, variables = dialogue
     if tokenizer.has_chat_template:
         return tokenizer.encode_answers(messages, tools=tools, variables=variables, max_length=max_length)
-    extras = [key for message in messages for key in ("tool_calls", "reasoning_content") if key in message]
+    extras: list[str] = [
+        key for message in messages for key in message if key in ("tool_calls", "reasoning_content")
+    ]
     extras += ["tools"] * bool(tools) + list(variables or ())
     if extras or [message["role"] for message in messages] != ["user", "assistant"]:
         raise ValueError(

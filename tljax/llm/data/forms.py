@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from tljax.llm.data.fields import Columns, Fields, as_structure, as_text
+from tljax.llm.data.fields import Columns, Fields, as_structure, as_text, is_absent
 from tljax.llm.data.turns import MEDIA, read_turn, turn
 from tljax.llm.text.messages import Message, check_json, check_tools, is_learned
 from tljax.llm.text.template import shared_length
@@ -42,6 +42,9 @@ def read_record(record: Any, columns: Columns) -> tuple[Content, list[str]]:
     fields = Fields(record, columns)
     form = form_of(fields)
     if form is None:
+        for key, value in record.items():
+            if is_absent(value) and form_of(Fields({**record, key: "-"}, columns)):
+                raise ValueError(f"{key!r} is empty: fill it in, or delete the record")
         has = ", ".join(map(repr, fields.unread()))[:200] or "nothing"
         raise ValueError(f"a record needs {NEEDS}; this one has {has}. Name the fields with `columns`")
     _refuse_what_cannot_be_honoured(fields)

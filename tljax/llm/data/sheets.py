@@ -24,8 +24,8 @@ class Header(NamedTuple):
     names: list[str]
 
 
-def read_sheet(path: Path, columns: Columns) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row under the header that is not empty, with its line. Empty cells are left out."""
+def read_sheet(path: Path, columns: Columns) -> Iterator[tuple[int, dict[str, str | None]]]:
+    """Each row under the header that is not empty, with its line. An empty cell is None."""
     chunks = _chunks(path)
     if not any(chunk.strip() for chunk in chunks):
         raise ValueError(f"{path} is empty")
@@ -45,14 +45,9 @@ def read_sheet(path: Path, columns: Columns) -> Iterator[tuple[int, dict[str, st
                 f"put quotes around a cell that holds {header.delimiter!r}"
             )
         # Joining sheets leaves their headers between the rows.
-        if not _filled(row) or [cell.strip("\ufeff") for cell in row] == header.names:
-            continue
-        record = {name: cell for name, cell in zip(names, row, strict=False) if cell.strip()}
-        if not form_of(Fields(record, columns)):
-            needed = (name for name in names if form_of(Fields(record | {name: "-"}, columns)))
-            cause = next((f"the cell under {name!r} is empty" for name in needed), "the row has no example")
-            raise ValueError(f"{path}:{line}: {cause}: fill it in, or delete the row")
-        yield line, record
+        if _filled(row) and [cell.strip("\ufeff") for cell in row] != header.names:
+            cells = itertools.zip_longest(names, row[: len(names)], fillvalue="")
+            yield line, {name: cell if cell.strip() else None for name, cell in cells}
 
 
 def find_header(start: str, columns: Columns) -> Header | None:

@@ -11,7 +11,7 @@ from tljax.llm.data.arrow import read_parquet, without_padding
 from tljax.llm.data.fields import Columns, Fields
 from tljax.llm.data.forms import form_of
 from tljax.llm.data.json_file import JsonValues
-from tljax.llm.data.sheets import find_header, read_sheet
+from tljax.llm.data.sheets import Header, find_header, read_sheet
 from tljax.llm.data.text_file import text_chunks
 
 Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
@@ -41,7 +41,7 @@ def records_of(source: Source, columns: Columns) -> Iterator[tuple[str, Any]]:
         raise TypeError(
             f"the data should be a path, a list of dicts or a datasets.Dataset, got {type(source).__name__}"
         )
-    records = map(without_padding, source) if hasattr(source, "features") else source
+    records = map(_row, source) if hasattr(source, "features") else source
     return ((f"record {number}", record) for number, record in enumerate(records, 1))
 
 
@@ -50,7 +50,7 @@ def _file_records(path: Path, columns: Columns) -> Iterator[tuple[str, Any]]:
     if suffix in _UNSUPPORTED:
         raise ValueError(f"{path}: {suffix} files are not supported; {_UNSUPPORTED[suffix]}")
     if suffix in (".parquet", ".pq"):
-        return ((f"{path}, row {n}", without_padding(row)) for n, row in enumerate(read_parquet(path), 1))
+        return ((f"{path}, row {n}", _row(row)) for n, row in enumerate(read_parquet(path), 1))
     rows = read_sheet(path, columns) if suffix in (".csv", ".tsv") else _text_records(path, suffix, columns)
     return ((f"{path}:{line}", record) for line, record in rows)
 
@@ -65,12 +65,20 @@ def _text_records(path: Path, suffix: str, columns: Columns) -> Iterator[tuple[i
     if suffix in _JSON_SUFFIXES or _JSON_START.match(start):
         for line, value in JsonValues(path, chunks):
             yield from ((line, record) for record in _unwrapped(value, columns))
-    elif (header := find_header(start, columns)) and (len(header.names) > 1 or columns):
+    elif (header := find_header(start, columns)) and (columns or _is_unlike_prose(header)):
         yield from read_sheet(path, columns)  # Excel saves its "Unicode Text" as .txt.
     elif columns:
         raise ValueError(f"{path} has no header with the names in `columns`")
     else:
         yield 1, PlainText(chunks)
+
+
+def _row(row: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: without_padding(cell) for name, cell in row.items()}
+
+
+def _is_unlike_prose(header: Header) -> bool:
+    return len(header.names) > 1 and (header.line == 1 or header.delimiter == "\t")
 
 
 def _unwrapped(value: Any, columns: Columns) -> list[Any]:
