@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,57 +7,78 @@ import pytest
 
 import tljax as tl
 from tests.quant.reference import normal, relative_error
-from tljax.native.attention import attend, reserve_cache
-from tljax.quant.kernels import native
+from tljax.llm.model import kv_cache
+from tljax.llm.model.rope import rotate
+from tljax.native import calls, library
+
+attend = jax.jit(calls.attend, static_argnames=("interleaved", "scale", "window"))
 
 
-def causal_attention(q, k, v):
+def causal_attention(q, k, v, scale, window):
     """In float64, for one sequence [length, heads, dim]."""
     k, v = (np.float64(x).repeat(q.shape[1] // x.shape[1], axis=1) for x in (k, v))
-    scores = np.einsum("qhd,khd->hqk", q, k) / np.sqrt(q.shape[-1])
-    scores = np.where(np.tri(len(q), dtype=bool), scores, -np.inf)
+    back = np.subtract.outer(np.arange(len(q)), np.arange(len(q)))
+    scores = np.where(
+        (back >= 0) & (back < (window or len(q))), np.einsum("qhd,khd->hqk", q, k) * scale, -np.inf
+    )
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v)
 
 
-def poisoned_cache(slots, heads, dim, dtype):
-    assert native.available()
-    return tuple(jnp.full_like(array, jnp.nan) for array in reserve_cache(1, slots, 96, heads, dim, dtype)[0])
+def poisoned_cache(rows, heads, dim, window, dtype):
+    assert library.available()
+    return [
+        jnp.full(kind.shape, jnp.nan, dtype)
+        for kind in kv_cache.types((rows,), heads, dim, 192, window, dtype)
+    ]
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "dtype", "interleaved"),
+    ("heads", "kv_heads", "dim", "turned", "dtype", "interleaved", "window"),
     [
-        (9, 3, 64, "float16", True),
-        (2, 2, 6, "float32", True),
-        (14, 1, 80, "float32", False),
-        (4, 2, 34, "float16", False),
+        (9, 3, 64, 64, "float16", True, 0),
+        (2, 2, 6, 6, "float32", True, 5),
+        (14, 1, 80, 20, "float32", False, 0),
+        (4, 2, 34, 34, "float16", False, 40),
     ],
 )
-def test_pieces_of_any_length_add_up_to_causal_attention(heads, kv_heads, dim, dtype, interleaved):
-    q = 3 * normal(2, 96, heads, dim)
-    k, v = (normal(2, 96, kv_heads, dim, seed=seed) for seed in (2, 3))
+def test_pieces_of_any_length_add_up_to_causal_attention(
+    heads, kv_heads, dim, turned, dtype, interleaved, window
+):
+    q, how = (
+        3 * normal(2, 192, heads, dim),
+        {"interleaved": interleaved, "scale": 0.9 * dim**-0.5, "window": window},
+    )
+    k, v = (normal(2, 192, kv_heads, dim, seed=seed) for seed in (2, 3))
     v[..., 0] *= 1e-6  # subnormal in float16
-    cache, pieces = poisoned_cache(3, kv_heads, dim, dtype), []
-    rotation = [np.asarray(table) for table in tl.rope_tables(np.arange(192).reshape(2, 96), dim)]
-    for start, stop in [(0, 1), (1, 48), (48, 49), (49, 96)]:
-        new = [x[:, start:stop] for x in (q, k, v, *rotation)]
-        places = np.int32([2, 0]), np.int32([start, start])
-        piece, cache = jax.jit(attend, static_argnums=2)(new[:3], new[3:], interleaved, places, cache)
+    cache, pieces = poisoned_cache(2, kv_heads, dim, window, dtype), []
+    rotation = [np.asarray(table) for table in tl.rope_tables(np.arange(384).reshape(2, 192), turned)]
+    ends = np.cumsum([0, *[1, 47] * 4])
+    for start, stop in itertools.pairwise(ends):
+        query, *new, cos, sin = (x[:, start:stop] for x in (q, k, v, *rotation))
+        span = np.int32([start, start]), np.int32([stop - start] * 2)
+        piece, *cache = attend(query, cos, sin, *span, *cache, *new, **how)
         pieces.append(piece)
+    np.testing.assert_array_equal(attend(query, cos, sin, *span, *cache, **how)[0], piece)
     got = np.concatenate(pieces, axis=1)
-    q, k = (np.asarray(tl.rope(x, *rotation, interleaved=interleaved)) for x in (q, k))
-    expected = np.stack([causal_attention(q[b], k[b].astype(dtype), v[b].astype(dtype)) for b in range(2)])
+    q, k = (np.asarray(rotate(x, rotation, interleaved)) for x in (q, k))
+    expected = np.stack(
+        [
+            causal_attention(q[b], k[b].astype(dtype), v[b].astype(dtype), how["scale"], window)
+            for b in range(2)
+        ]
+    )
     # A turned key that differs in its last bit may round to the next float16.
     limit = 1e-5 if dtype == "float32" else 1e-4
     assert relative_error(got, expected) < limit
     assert relative_error(got[..., 0], expected[..., 0]) < limit
 
 
-@pytest.mark.parametrize(("slot", "start"), [(1, 0), (-1, 0), (0, 95), (0, -1)])
-def test_a_place_outside_the_cache_is_refused(slot, start):
-    x, table, cache = normal(1, 2, 1, 8), normal(1, 2, 4), poisoned_cache(1, 1, 8, "float32")
+@pytest.mark.parametrize(("start", "count"), [(191, 2), (-1, 2), (0, 3), (0, -1)])
+def test_a_place_outside_the_cache_is_refused(start, count):
+    x, table, cache = normal(1, 2, 1, 8), normal(1, 2, 4), poisoned_cache(1, 1, 8, 0, "float32")
+    span = np.int32([start]), np.int32([count])
     with pytest.raises(Exception, match="outside the attention cache"):
         jax.block_until_ready(
-            attend((x, x, x), (table, table), True, (np.int32([slot]), np.int32([start])), cache)
+            attend(x, table, table, *span, *cache, x, x, interleaved=True, scale=1.0, window=0)
         )

@@ -13,12 +13,26 @@ MISSING = "tljax was installed without its native library: install a C++ compile
 
 # In rising order. Each is a separate library, so that no wide instruction leaks into a narrower one.
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
-_HANDLERS = ("tljax_qmatmul", "tljax_qmatmul_backward", "tljax_attend", "tljax_reserve")
+_HANDLERS = (
+    "qmatmul",
+    "qmatmul_backward",
+    "experts",
+    "experts_backward",
+    "attend",
+    "attend_shared",
+    "delta_rule",
+    "lazy_zeros",
+)
 _MOST_THREADS = 1024
 
 
 def available() -> bool:
     return _load() is not None
+
+
+def wanted() -> bool:
+    """Whether ops should take their native lowering. Call it outside any jit cache."""
+    return os.environ.get("TLJAX_KERNEL") != "xla" and available()
 
 
 def describe() -> str:
@@ -60,7 +74,7 @@ def _load() -> str | None:
         raise ValueError(f"TLJAX_ISA is {name!r}, but this machine runs only {', '.join(runnable)}")
     library = ctypes.CDLL(str(_find(name)))
     library.tljax_set_threads(thread_count())
-    for handler in _HANDLERS:
+    for handler in (f"tljax_{job}" for job in _HANDLERS):
         jax.ffi.register_ffi_target(handler, jax.ffi.pycapsule(getattr(library, handler)), platform="cpu")
     return name
 

@@ -1,7 +1,7 @@
 """Pure functions on arrays, each differentiable one a `jax.custom_vjp` with its gradient written out."""
 
 from tljax.ops.arithmetic import add, clamp, div, eq, ge, gt, le, lt, mul, neq, pow, rem, sub, where
-from tljax.ops.convolution import conv2d
+from tljax.ops.convolution import causal_conv1d, conv2d
 from tljax.ops.creation import cast, causal_mask, detach, new, ones, randn, zeros
 from tljax.ops.dot_attention import attention
 from tljax.ops.forward_mode import jacfwd, jvp
@@ -10,6 +10,7 @@ from tljax.ops.norms import batch_norm, layer_norm, rms_norm
 from tljax.ops.pooling import avg_pool2d, max_pool2d
 from tljax.ops.probabilities import cross_entropy, log_softmax, softmax
 from tljax.ops.products import matmul
+from tljax.ops.recurrence import gated_delta_rule
 from tljax.ops.reductions import argmax, argmin, max, mean, min, sum
 from tljax.ops.rotary import rope, rope_tables
 from tljax.ops.shapes import (
@@ -37,6 +38,7 @@ __all__ = [
     "batch_norm",
     "cast",
     "cat",
+    "causal_conv1d",
     "causal_mask",
     "clamp",
     "contiguous",
@@ -49,6 +51,7 @@ __all__ = [
     "embedding",
     "eq",
     "exp",
+    "gated_delta_rule",
     "ge",
     "gelu",
     "get",

@@ -14,8 +14,10 @@ from tljax.quant.quantizer import encode
 
 
 def quantize(w: ArrayLike, type: str) -> QTensor:
-    """Pack a float matrix [n, k] in a ggml format, such as "Q4_K". Call it outside `jit`."""
-    return QTensor.from_bytes(encode(w, type), type, jnp.shape(w))
+    """Pack a float matrix [n, k], or a stack, in a ggml format such as "Q4_K". Call it outside `jit`."""
+    shape = jnp.shape(w)
+    rows = w.reshape(shape[0] * shape[1], shape[2]) if len(shape) == 3 else w  # type: ignore[union-attr]
+    return QTensor.from_bytes(encode(rows, type), type, shape)
 
 
 def dequantize(q: QTensor, dtype: DTypeLike = jnp.float32) -> Array:

@@ -9,15 +9,23 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from tljax.ops._arrays import as_indices
+from tljax.ops._op import saturated
 from tljax.ops._rule import match_varying
-from tljax.quant import kernels
-from tljax.quant.primitive import pull_back, qmatmul_p
+from tljax.quant import experts, kernels, primitive
 from tljax.quant.qtensor import QTensor, Spec
 
 ACTIVATIONS = ("f32", "int8")
 
 
-def qmatmul(x: ArrayLike, q: QTensor, activations: str = "f32", kernel: str | None = None) -> Array:
+def qmatmul(
+    x: ArrayLike,
+    q: QTensor,
+    activations: str = "f32",
+    kernel: str | None = None,
+    *,
+    experts: ArrayLike | None = None,
+) -> Array:
     """`x[..., k] @ w.T` for a packed weight w [n, k], which is never dense as a whole.
 
     The gradient is the fused `g @ w`; the weight has none. The result has x's dtype, and half precision
@@ -28,22 +36,30 @@ def qmatmul(x: ArrayLike, q: QTensor, activations: str = "f32", kernel: str | No
 
     `kernel="xla"` forces the portable kernel. The default is $TLJAX_KERNEL, or the device's fastest.
 
+    With `experts` [..., used], q is a stack [count, n, k] and the result is [..., used, n]: each row of x
+    times each of its chosen matrices. No other matrix is read. An index outside the stack gives zeros.
+
     >>> q = tl.quantize(np.eye(32), "F16")
     >>> tl.qmatmul(jnp.arange(32.0), q)[:4]
     Array([0., 1., 2., 3.], dtype=float32)
     """
-    return qmatmul_each(x, (q,), activations, kernel)[0]
+    return qmatmul_each(x, (q,), activations, kernel, experts=experts)[0]
 
 
 def qmatmul_each(
-    x: ArrayLike, weights: Sequence[QTensor], activations: str = "f32", kernel: str | None = None
+    x: ArrayLike,
+    weights: Sequence[QTensor],
+    activations: str = "f32",
+    kernel: str | None = None,
+    *,
+    experts: ArrayLike | None = None,
 ) -> list[Array]:
     """`qmatmul` of one x with several weights, sharing one kernel call."""
     check_activations(activations)
     for q in weights:
         if not isinstance(q, QTensor):
             raise TypeError(f"qmatmul takes a QTensor as its weight, got {type(q).__name__}; see tl.quantize")
-    return _checked(x, tuple(weights), activations == "int8", kernels.resolve(kernel))
+    return _checked(x, tuple(weights), saturated(experts), activations == "int8", kernels.resolve(kernel))
 
 
 def check_activations(activations: str) -> None:
@@ -51,14 +67,20 @@ def check_activations(activations: str) -> None:
         raise ValueError(f"activations must be one of {ACTIVATIONS}, got {activations!r}")
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _checked(x: Array, weights: tuple[QTensor, ...], int8: bool, kernel: str) -> list[Array]:
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _checked(
+    x: Array, weights: tuple[QTensor, ...], chosen: Array | None, int8: bool, kernel: str
+) -> list[Array]:
     x = jnp.asarray(x)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"qmatmul takes an array of floats as x, got {x.dtype}")
     for q in weights:
-        if len(q.shape) != 2:
-            raise ValueError(f"qmatmul takes one matrix, got a stack of shape {q.shape}; use vmap or scan")
+        if chosen is None and len(q.shape) != 2:
+            raise ValueError(
+                f"qmatmul takes one matrix, got a stack of shape {q.shape}; use vmap, scan or experts="
+            )
+        if chosen is not None and (len(q.shape) != 3 or q.shape[0] != weights[0].shape[0]):
+            raise ValueError(f"qmatmul: experts= chooses from a stack [count, n, k], got the shape {q.shape}")
         if x.shape[-1:] != q.shape[-1:]:
             raise ValueError(
                 f"qmatmul: x of shape {x.shape} does not fit a weight of shape (n, k) = {q.shape}; "
@@ -67,21 +89,34 @@ def _checked(x: Array, weights: tuple[QTensor, ...], int8: bool, kernel: str) ->
     wide = x if x.dtype == jnp.float64 else x.astype(jnp.float32)
     if (sharding := jax.typeof(wide).sharding).spec[-1] is not None:  # The kernels need whole rows.
         wide = jax.sharding.reshard(wide, sharding.update(spec=jax.P(*sharding.spec[:-1], None)))
-    operands = match_varying(wide, *(q.data for q in weights))
+    choices = () if chosen is None else (_checked_choices(chosen, x),)
+    operands = match_varying(wide, *choices, *(q.data for q in weights))
     results = _product(tuple(q.spec for q in weights), int8, kernel, *operands)
     return [result.astype(x.dtype) for result in results]
 
 
-def _apply(specs: tuple[Spec, ...], int8: bool, kernel: str, *operands: Array) -> list[Array]:
-    return qmatmul_p.bind(*operands, specs=specs, transposed=False, int8=int8, kernel=kernel)
+def _checked_choices(chosen: Array, x: Array) -> Array:
+    chosen = as_indices(chosen, "qmatmul: experts")
+    if chosen.ndim != x.ndim or chosen.shape[:-1] != x.shape[:-1]:
+        raise ValueError(
+            f"qmatmul: experts must be [..., used] for x [..., k], got {chosen.shape} and {x.shape}"
+        )
+    return chosen
 
 
-def _forward(specs: tuple[Spec, ...], int8: bool, kernel: str, x: Array, *weights: Array) -> tuple[Any, Any]:
-    return _apply(specs, int8, kernel, x, *weights), weights
+def _apply(specs: tuple[Spec, ...], int8: bool, kernel: str, x: Array, *others: Array) -> list[Array]:
+    """`others` are the weights' leaves, after any choice of experts."""
+    product = experts.experts_p if len(others) > len(specs) else primitive.qmatmul_p
+    return product.bind(x, *others, specs=specs, transposed=False, int8=int8, kernel=kernel)
 
 
-def _backward(specs: tuple[Spec, ...], int8: bool, kernel: str, weights: Any, cotangents: Any) -> Any:
-    return pull_back(cotangents, weights, specs, kernel), *[None] * len(weights)
+def _forward(specs: tuple[Spec, ...], int8: bool, kernel: str, x: Array, *others: Array) -> tuple[Any, Any]:
+    return _apply(specs, int8, kernel, x, *others), others
+
+
+def _backward(specs: tuple[Spec, ...], int8: bool, kernel: str, others: Any, cotangents: Any) -> Any:
+    pull_back = experts.pull_back if len(others) > len(specs) else primitive.pull_back
+    return pull_back(cotangents, others, specs, kernel), *[None] * len(others)
 
 
 _product = jax.custom_vjp(_apply, nondiff_argnums=(0, 1, 2))

@@ -6,7 +6,7 @@ gives g @ w. Having real jvp and transpose rules is what lets `hessian` through 
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from tljax.ops._lowering import lower_locally
 from tljax.quant import kernels
 from tljax.quant.qtensor import Spec
 
@@ -106,21 +107,20 @@ def _compute(
     return [result.reshape(*x.shape[:-1], width) for result, width in zip(results, widths, strict=True)]
 
 
-def _lower(platform: str, ctx: Any, *operands: Any, **params: Any) -> Any:
-    device = ctx.avals_in[0].sharding.mesh.abstract_device or jax.sharding.get_abstract_mesh().abstract_device
-    # Kernels see plain arrays: under shard_map the local shards, elsewhere what the partitioner gathers.
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        plain_in, plain_out = (
-            [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
-            for avals in (ctx.avals_in, ctx.avals_out)
-        )
-        rule = mlir.lower_fun(functools.partial(_compute, platform, device), multiple_results=True)
-        return rule(ctx.replace(avals_in=plain_in, avals_out=plain_out), *operands, **params)
+def register_lowerings(primitive: Primitive, compute: Callable[..., list[Array]]) -> None:
+    """`compute` takes the platform and the mesh's abstract device before the primitive's own arguments."""
+
+    def lower(platform: str, ctx: Any, *operands: Any, **params: Any) -> Any:
+        mesh = ctx.avals_in[0].sharding.mesh
+        device = mesh.abstract_device or jax.sharding.get_abstract_mesh().abstract_device
+        return lower_locally(functools.partial(compute, platform, device, **params), ctx, *operands)
+
+    mlir.register_lowering(primitive, functools.partial(lower, "other"))
+    for platform in ("cpu", "cuda"):
+        mlir.register_lowering(primitive, functools.partial(lower, platform), platform=platform)
 
 
 ad.primitive_jvps[qmatmul_p] = _jvp
 ad.primitive_transposes[qmatmul_p] = _transpose
 batching.primitive_batchers[qmatmul_p] = _batch
-mlir.register_lowering(qmatmul_p, functools.partial(_lower, "other"))
-for _platform in ("cpu", "cuda"):
-    mlir.register_lowering(qmatmul_p, functools.partial(_lower, _platform), platform=_platform)
+register_lowerings(qmatmul_p, _compute)

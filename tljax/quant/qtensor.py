@@ -1,5 +1,6 @@
 """QTensor: a packed weight matrix that is a pytree."""
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -46,12 +47,13 @@ class QTensor:
 
     @classmethod
     def from_bytes(cls, raw: Any, type: str, shape: Sequence[int]) -> "QTensor":
-        """Repack ggml's bytes for a matrix (n, k), given as a buffer or a uint8 array."""
-        spec = make_spec(type, shape)
-        rows = _byte_rows(raw, spec)
+        """Repack ggml's bytes for a matrix (n, k) or a stack (count, n, k), from a buffer or uint8 array."""
+        spec, stack = make_spec(type, shape), tuple(shape[:-2])
+        rows = _byte_rows(raw, spec, stack)
         if isinstance(rows, jax.core.Tracer):
-            return cls(layout.to_tiles(rows, spec.format), spec)
-        (tiles,) = memory.reserve([spec.tiles_shape])
+            to_tiles = functools.partial(layout.to_tiles, format=spec.format)
+            return cls((jax.vmap(to_tiles) if stack else to_tiles)(rows), spec)
+        (tiles,) = memory.reserve([(*stack, *spec.tiles_shape)])
         repack_into(tiles, np.asarray(rows), spec)
         committed = isinstance(raw, jax.Array) and raw.committed and len(raw.devices()) == 1
         with jax.ensure_compile_time_eval():
@@ -61,7 +63,7 @@ class QTensor:
     def abstract(cls, type: str, shape: Sequence[int]) -> "QTensor":
         """A QTensor with no data, for `jax.eval_shape` and ahead-of-time lowering."""
         spec = make_spec(type, shape)
-        data: Any = jax.ShapeDtypeStruct(spec.tiles_shape, np.uint32)
+        data: Any = jax.ShapeDtypeStruct((*shape[:-2], *spec.tiles_shape), np.uint32)
         return cls(data, spec)
 
     def to_bytes(self) -> np.ndarray:
@@ -116,32 +118,36 @@ class QTensor:
 
 def make_spec(type: str, shape: Sequence[int]) -> Spec:
     format = lookup(type)
-    if len(shape) != 2 or min(shape) < 0:
-        raise ValueError(f"a QTensor's shape is (n, k), got {tuple(shape)}")
-    n, k = map(operator.index, shape)
+    if len(shape) not in (2, 3) or min(shape) < 0:
+        raise ValueError(f"a QTensor's shape is (n, k) or (count, n, k), got {tuple(shape)}")
+    *_, n, k = map(operator.index, shape)
     format.row_bytes(k)
     return Spec(format, n, k)
 
 
 def repack_into(tiles: np.ndarray, raw: np.ndarray, spec: Spec) -> None:
     """Fill `tiles` from ggml's bytes."""
-    rows = _byte_rows(raw, spec)
+    rows = _byte_rows(raw, spec, tiles.shape[:-3])
+    if tiles.ndim > 3:
+        for room, matrix in zip(tiles, rows, strict=True):
+            repack_into(room, matrix, spec)
+        return
     step = max(1, _PIECE_BYTES // max(1, layout.TILE_ROWS * rows.shape[1]))
     for start in range(0, len(tiles), step):
         piece = rows[start * layout.TILE_ROWS : (start + step) * layout.TILE_ROWS]
         tiles[start : start + step] = layout.to_tiles(piece, spec.format)
 
 
-def _byte_rows(raw: Any, spec: Spec) -> Any:
+def _byte_rows(raw: Any, spec: Spec, stack: tuple[int, ...]) -> Any:
     if isinstance(raw, bytes | bytearray | memoryview):
         raw = np.frombuffer(raw, np.uint8)
     if getattr(raw, "dtype", None) != np.uint8:
         got = getattr(raw, "dtype", type(raw).__name__)
         raise TypeError(f"QTensor.from_bytes takes bytes or a uint8 array, got {got}")
-    row_bytes = spec.format.row_bytes(spec.k)
-    if raw.size != spec.n * row_bytes:
+    shape = (*stack, spec.n, spec.format.row_bytes(spec.k))
+    if raw.size != math.prod(shape):
         raise ValueError(
-            f"a {spec.format.name} matrix of shape {(spec.n, spec.k)} takes {spec.n * row_bytes} bytes, "
-            f"got {raw.size}"
+            f"a {spec.format.name} matrix of shape {(*stack, spec.n, spec.k)} takes {math.prod(shape)} "
+            f"bytes, got {raw.size}"
         )
-    return raw.reshape(spec.n, row_bytes)
+    return raw.reshape(shape)

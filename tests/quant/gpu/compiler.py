@@ -19,8 +19,7 @@ from jax.experimental import topologies
 import tljax as tl
 from benchmarks.gpu import generated
 from tljax.llm import decoding
-from tljax.llm.model import cache
-from tljax.llm.model.transformer import settings_of
+from tljax.llm.model.forward import mode_of
 
 # Name, multiprocessors, and KiB of shared memory for a thread block.
 CARDS = {
@@ -67,12 +66,19 @@ def _gradient(*sizes):
 
 def _decode_step():
     model = generated.model()
-    caches = jax.eval_shape(lambda: cache.allocate(model.config, 1, 128, np.float32, False))
-    step = functools.partial(decoding.decode_step, settings_of(model))
-    return step, model, None, caches, np.zeros((2, 1), np.int32)
+    cache = jax.eval_shape(lambda: model.init_cache(128, 1))
+    return functools.partial(decoding.decode_step, mode_of(model)), model, np.zeros((1, 1), np.int32), cache
 
 
-PROGRAMS = {"forward": _forward, "gradient": _gradient, "decode step": _decode_step}
+def _experts(type, m):
+    def loss(x, chosen, q):
+        return (tl.qmatmul(x, q, experts=chosen) ** 2).sum()
+
+    x, chosen = jax.ShapeDtypeStruct((m, 1024), np.float32), np.zeros((m, 8), np.int32)
+    return jax.grad(loss), x, chosen, tl.QTensor.abstract(type, (32, 512, 1024))
+
+
+PROGRAMS = {"forward": _forward, "gradient": _gradient, "decode step": _decode_step, "experts": _experts}
 
 
 def _absent_card(sm):

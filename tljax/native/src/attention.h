@@ -14,7 +14,10 @@ namespace tljax {
 constexpr int kPage = 32;
 
 struct AttentionShape {
-  int64_t batch, length, heads, kv_heads, dim, capacity;
+  int64_t batch, length, heads, kv_heads, dim;
+  int64_t pairs;   // turned by rope; the rest of a head is left as it is
+  int64_t slots;   // position p lies in slot p % slots
+  int64_t window;  // how many positions a query sees, or 0 for all
 
   int64_t padded_dim() const { return ceil_div(dim, kPage) * kPage; }
 };
@@ -28,8 +31,9 @@ INLINE Floats exp_of_negative(Floats x) {
   return select(x < -87.f, Floats{}, series * Floats((Words(shifted) + 127) << 23));
 }
 
-// Turns scores[:visible] into unnormalised weights and scores[visible:padded] into zeros. Gives their sum.
-inline float exponentiate(float* scores, int64_t visible, int64_t padded, float scale) {
+// Turns scores[hidden:visible] into unnormalised weights and the rest into zeros. Gives their sum.
+inline float exponentiate(float* scores, int64_t hidden, int64_t visible, int64_t padded, float scale) {
+  std::fill(scores, scores + hidden, -INFINITY);
   std::fill(scores + visible, scores + padded, -INFINITY);
   Floats largest = splat(-INFINITY), sums{};
   for (int64_t i = 0; i < padded; i += kLanes) {
@@ -50,33 +54,43 @@ inline float exponentiate(float* scores, int64_t visible, int64_t padded, float 
 template <class Element>
 struct CachedAttention {
   AttentionShape shape;
-  bool interleaved;               // whether rope pairs neighbours, or the two halves of a head
-  const float *q, *k, *v;         // [batch, length, heads or kv_heads, dim]
-  const float *cos, *sin;         // [batch, length, dim / 2]
-  const int32_t *slots, *starts;  // [batch]: each sequence's place in the cache, and its first new position
-  Element* keys;                  // [slots, kv_heads, capacity / kPage, dim, kPage]
-  Element* values;                // [slots, kv_heads, capacity, padded_dim]
-  float* out;                     // like q
+  bool interleaved;                // whether rope pairs neighbours, or two halves
+  float scale;
+  const float *q, *k, *v;          // [batch, length, heads or kv_heads, dim]; no k or v where the cache has them
+  const float *cos, *sin;          // [batch, length, pairs]
+  const int32_t *starts, *counts;  // [batch]: the first new position, and how many tokens are not padding
+  Element* keys;                   // [batch, kv_heads, slots / kPage, dim, kPage]
+  Element* values;                 // [batch, kv_heads, slots, padded_dim]
+  float* out;                      // like q, with zeros for padding
 
   void run() const {
-    const int64_t streams = shape.batch * shape.kv_heads, rows = shape.length * (shape.heads / shape.kv_heads);
-    parallel_for(streams, 32 * streams * shape.length * shape.dim, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) append(i / shape.kv_heads, i % shape.kv_heads);
-    });
-    const int64_t step = std::clamp<int64_t>(streams * rows / Pool::get().threads, 1, kFloatRows);
-    const int64_t parts = ceil_div(rows, step), seen = *std::max_element(starts, starts + shape.batch) + shape.length;
+    const int64_t streams = shape.batch * shape.kv_heads, group = shape.heads / shape.kv_heads;
+    const int64_t token = shape.heads * shape.dim, longest = *std::max_element(counts, counts + shape.batch);
+    for (int64_t b = 0; b < shape.batch; ++b) {
+      std::fill(out + (b * shape.length + counts[b]) * token, out + (b + 1) * shape.length * token, 0.f);
+    }
+    if (longest == 0) return;
+    if (k) {
+      parallel_for(streams, 32 * streams * longest * shape.dim, [&](int64_t begin, int64_t end) {
+        for (int64_t i = begin; i < end; ++i) append(i / shape.kv_heads, i % shape.kv_heads);
+      });
+    }
+    const int64_t rows = longest * group, step = std::clamp<int64_t>(streams * rows / Pool::get().threads, 1, kFloatRows);
+    const int64_t parts = ceil_div(rows, step);
+    const int64_t seen = std::min(*std::max_element(starts, starts + shape.batch) + longest, shape.slots);
     parallel_for(streams * parts, 8 * streams * rows * seen * shape.dim, [&](int64_t begin, int64_t end) {
       for (int64_t task = begin; task < end; ++task) {
-        const int64_t stream = task / parts, first = task % parts * step;
-        with_constant<kFloatRows>(std::min(step, rows - first), [&](auto r) {
-          attend<r()>(stream / shape.kv_heads, stream % shape.kv_heads, first);
-        });
+        const int64_t stream = task / parts, b = stream / shape.kv_heads, first = task % parts * step;
+        if (first >= counts[b] * group) continue;
+        with_constant<kFloatRows>(std::min(step, counts[b] * group - first),
+                                  [&](auto r) { attend<r()>(b, stream % shape.kv_heads, first); });
       }
     });
   }
 
  private:
-  int64_t first_position(int64_t b, int64_t head) const { return (slots[b] * shape.kv_heads + head) * shape.capacity; }
+  int64_t first_slot(int64_t b, int64_t head) const { return (b * shape.kv_heads + head) * shape.slots; }
+  int64_t wrapped(int64_t position) const { return position < shape.slots ? position : position % shape.slots; }
 
   static Element narrow(float value) {
     if constexpr (std::is_same_v<Element, Half>) return to_half(value);
@@ -86,13 +100,14 @@ struct CachedAttention {
   // Calls put(i, value) with each value of a head, turned by the angles of the given token of the batch.
   template <class Put>
   INLINE void rotate(const float* head, int64_t token, Put put) const {
-    const int64_t half = shape.dim / 2, step = interleaved ? 2 : 1, partner = interleaved ? 1 : half;
-    for (int64_t i = 0; i < half; ++i) {
-      const float c = cos[token * half + i], s = sin[token * half + i];
+    const int64_t pairs = shape.pairs, step = interleaved ? 2 : 1, partner = interleaved ? 1 : pairs;
+    for (int64_t i = 0; i < pairs; ++i) {
+      const float c = cos[token * pairs + i], s = sin[token * pairs + i];
       const float first = head[i * step], second = head[i * step + partner];
       put(i * step, first * c - second * s);
       put(i * step + partner, first * s + second * c);
     }
+    for (int64_t i = 2 * pairs; i < shape.dim; ++i) put(i, head[i]);
   }
 
   // Not inlined, so that every caller rounds alike.
@@ -102,13 +117,12 @@ struct CachedAttention {
 
   void append(int64_t b, int64_t head) const {
     const int64_t dim = shape.dim, padded_dim = shape.padded_dim();
-    for (int64_t s = 0; s < shape.length; ++s) {
+    for (int64_t s = 0; s < counts[b]; ++s) {
       const int64_t from = ((b * shape.length + s) * shape.kv_heads + head) * dim;
-      const int64_t position = first_position(b, head) + starts[b] + s;
-      Element* key = keys + position / kPage * dim * kPage + position % kPage;
-      Element* value = values + position * padded_dim;
+      const int64_t slot = first_slot(b, head) + wrapped(starts[b] + s);
+      Element* key = keys + slot / kPage * dim * kPage + slot % kPage;
       rotate(k + from, b * shape.length + s, [&](int64_t i, float turned) { key[i * kPage] = narrow(turned); });
-      std::transform(v + from, v + from + dim, value, narrow);
+      std::transform(v + from, v + from + dim, values + slot * padded_dim, narrow);
     }
   }
 
@@ -117,30 +131,36 @@ struct CachedAttention {
   __attribute__((noinline)) void attend(int64_t b, int64_t head, int64_t first) const {
     const int64_t dim = shape.dim, padded_dim = shape.padded_dim(), group = shape.heads / shape.kv_heads;
     const auto visible = [&](int r) { return starts[b] + (first + r) / group + 1; };
+    const auto hidden = [&](int r) { return shape.window ? std::max<int64_t>(visible(r) - shape.window, 0) : 0; };
     const auto offset = [&](int r) {
       return ((b * shape.length + (first + r) / group) * shape.heads + head * group + (first + r) % group) * dim;
     };
-    const int64_t seen = visible(R - 1), padded = ceil_div(seen, kPage) * kPage, stride = padded + 16;
+    // Scores are counted from the start of the first page in sight.
+    const int64_t origin = hidden(0) / kPage * kPage, seen = visible(R - 1) - origin;
+    const int64_t padded = ceil_div(seen, kPage) * kPage, stride = padded + 16;
     float* mixed = thread_scratch().get<float>(R * (2 * padded_dim + stride));
     float *queries = mixed + R * padded_dim, *scores = queries + R * padded_dim;
     for (int r = 0; r < R; ++r) rotate_query(q + offset(r), b * shape.length + (first + r) / group, queries + r * dim);
 
     constexpr int kStep = kStrip * sizeof(Element), kAhead = 4096 / sizeof(Element);
-    const Element* own_keys = keys + first_position(b, head) * dim;
+    const Element* own_keys = keys + first_slot(b, head) * dim;
     for (int64_t t = 0; t < seen; t += kStrip) {
       Strip dots[R] = {};
-      const Element* page = own_keys + t / kPage * dim * kPage + t % kPage;
-      multiply_add<R>(queries, dim, page, kPage, dim, {own_keys + t * dim + kAhead, kStep}, dots);
+      const int64_t slot = wrapped(origin + t);
+      const Element* page = own_keys + slot / kPage * dim * kPage + slot % kPage;
+      multiply_add<R>(queries, dim, page, kPage, dim, {own_keys + slot * dim + kAhead, kStep}, dots);
       for (int r = 0; r < R; ++r) std::memcpy(scores + r * stride + t, &dots[r], sizeof(Strip));
     }
 
     float totals[R];
-    for (int r = 0; r < R; ++r) totals[r] = exponentiate(scores + r * stride, visible(r), padded, 1 / std::sqrt(dim));
+    for (int r = 0; r < R; ++r) {
+      totals[r] = exponentiate(scores + r * stride, hidden(r) - origin, visible(r) - origin, padded, scale);
+    }
 
     Strip* sums = reinterpret_cast<Strip*>(mixed);
     std::fill_n(mixed, R * padded_dim, 0.f);
     for (int64_t t = 0; t < seen; t += kPage) {
-      const Element* page = values + (first_position(b, head) + t) * padded_dim;
+      const Element* page = values + (first_slot(b, head) + wrapped(origin + t)) * padded_dim;
       for (int64_t i = 0; i < dim; i += kStrip) {
         multiply_add<R>(scores + t, stride, page + i, padded_dim, std::min<int64_t>(kPage, seen - t),
                         {page + kPage * (padded_dim + i), kStep}, sums + i / kStrip * R);

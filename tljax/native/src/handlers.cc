@@ -7,6 +7,9 @@
 #include <vector>
 
 #include "attention.h"
+#include "delta_rule.h"
+#include "experts.h"
+#include "padding.h"
 #include "qmatmul.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -16,9 +19,9 @@ namespace {
 namespace ffi = xla::ffi;
 using Matrix = ffi::BufferR2<ffi::F32>;
 using Tiles = ffi::BufferR3<ffi::U32>;
-using Heads = ffi::BufferR4<ffi::F32>;
-using Table = ffi::BufferR3<ffi::F32>;
-using Indices = ffi::BufferR1<ffi::S32>;
+using Stack = ffi::BufferR4<ffi::U32>;
+using Array = ffi::Buffer<ffi::F32>;
+using Indices = ffi::Buffer<ffi::S32>;
 
 template <class Body>
 ffi::Error in_turn(Body body) {
@@ -35,8 +38,10 @@ Output rows_of(Matrix matrix) { return {matrix.typed_data(), matrix.dimensions()
 Input read_only(const Output& rows) { return {rows.data, rows.count, rows.width}; }
 
 // The weights that map rows of `narrow` [m, k] to rows of `wide` [m, n], if the tiles are such.
-bool view_weights(Tiles tiles, int type, const Output& narrow, const Output& wide, Weights& w) {
-  const auto shape = tiles.dimensions();
+// Of a stack, they are the first matrix.
+template <class Buffer>
+bool view_weights(Buffer tiles, int type, const Output& narrow, const Output& wide, Weights& w) {
+  const int64_t* shape = tiles.dimensions().end() - 3;
   w = {tiles.typed_data(), wide.width, narrow.width, shape[1]};
   bool valid = false;
   with_format(type, [&](auto tag) { valid = fits<typename decltype(tag)::Format>(w); });
@@ -57,76 +62,163 @@ ffi::Error qmatmul(Matrix x, ffi::RemainingArgs weights, ffi::RemainingRets resu
     if (!view_weights(tiles.value(), types[i], rows_of(x), products[i].out, products[i].w)) return misfit();
   }
   return in_turn([&] {
-    for (const Product *run = products.data(), *last = run + products.size(); run != last;) {
-      const Product* end = std::find_if(run, last, [&](const Product& p) { return p.type != run->type; });
-      with_format(run->type, [&](auto tag) {
-        forward<typename decltype(tag)::Format>(read_only(rows_of(x)), run, end, int8);
-      });
-      run = end;
-    }
+    const Unpadded rows(read_only(rows_of(x)));
+    for (Product& p : products) p.out.count = rows.real.count;
+    if (rows.real.count) forward(rows.real, products, int8);
+    for (const Product& p : products) rows.spread(p.out);
   });
 }
 
 ffi::Error qmatmul_backward(Matrix g, Tiles tiles, ffi::Result<Matrix> result, int32_t type) {
   Weights w;
   if (!view_weights(tiles, type, rows_of(*result), rows_of(g), w) || w.n == 0) return misfit();
-  SpanDecoder decode = nullptr;
-  with_format(type, [&](auto tag) { decode = decode_span<typename decltype(tag)::Format>; });
-  return in_turn([&] { backward(read_only(rows_of(g)), w, decode, rows_of(*result)); });
+  return in_turn([&] {
+    const Unpadded rows(read_only(rows_of(g)));
+    const Output out = rows_of(*result).slice(0, rows.real.count);
+    if (out.count) backward(rows.real, w, span_decoder(type), out);
+    rows.spread(out);
+  });
 }
 
-bool has_shape(ffi::Span<const int64_t> shape, std::initializer_list<int64_t> expected) {
-  return std::equal(shape.begin(), shape.end(), expected.begin(), expected.end());
+// `experts` [m, used] names a matrix of each stack for each row of the results [m * used, n].
+ffi::Error experts_forward(Matrix x, ffi::BufferR2<ffi::S32> experts, ffi::RemainingArgs stacks,
+                           ffi::RemainingRets results, ffi::Span<const int32_t> types, bool int8) {
+  const int64_t choices = experts.element_count(), used = experts.dimensions()[1];
+  std::vector<Product> products(types.size());
+  int64_t count = 0;
+  for (size_t i = 0; i < types.size(); ++i) {
+    auto stack = stacks.get<Stack>(i);
+    auto result = results.get<Matrix>(i);
+    if (!stack.has_value() || !result.has_value() || (i && count != stack.value().dimensions()[0])) return misfit();
+    count = stack.value().dimensions()[0];
+    products[i] = {types[i], {}, rows_of(*result.value())};
+    const Output chosen{nullptr, choices, x.dimensions()[1]};
+    if (!view_weights(stack.value(), types[i], chosen, products[i].out, products[i].w)) return misfit();
+  }
+  if (experts.dimensions()[0] != x.dimensions()[0] || products.empty()) return misfit();
+  return in_turn([&] { Routing(experts.typed_data(), choices, count).forward(read_only(rows_of(x)), used, products, int8); });
 }
 
-// The cache's operands are aliased to its results.
-ffi::Error attend(Heads q, Heads k, Heads v, Table cos, Table sin, Indices slots, Indices starts, ffi::AnyBuffer,
-                  ffi::AnyBuffer, ffi::Result<Heads> out, ffi::Result<ffi::AnyBuffer> keys,
-                  ffi::Result<ffi::AnyBuffer> values, bool interleaved) {
-  const auto size = q.dimensions(), room = values->dimensions();
-  if (room.size() != 4) return misfit();
-  const AttentionShape s{size[0], size[1], size[2], room[1], size[3], room[2]};
-  const bool half = keys->element_type() == ffi::F16;
-  const bool valid = q.element_count() > 0 && s.kv_heads > 0 && s.heads % s.kv_heads == 0 && s.capacity % kPage == 0 &&
-                     has_shape(k.dimensions(), {s.batch, s.length, s.kv_heads, s.dim}) &&
-                     has_shape(v.dimensions(), {s.batch, s.length, s.kv_heads, s.dim}) &&
-                     has_shape(cos.dimensions(), {s.batch, s.length, s.dim / 2}) && s.dim % 2 == 0 &&
-                     has_shape(sin.dimensions(), {s.batch, s.length, s.dim / 2}) &&
-                     has_shape(out->dimensions(), {s.batch, s.length, s.heads, s.dim}) &&
-                     has_shape(keys->dimensions(), {room[0], s.kv_heads, s.capacity / kPage, s.dim, kPage}) &&
-                     has_shape(slots.dimensions(), {s.batch}) && has_shape(starts.dimensions(), {s.batch}) &&
-                     room[3] == s.padded_dim() && values->element_type() == keys->element_type() &&
-                     (half || keys->element_type() == ffi::F32);
+ffi::Error experts_backward(Matrix g, ffi::BufferR1<ffi::S32> experts, Stack stack, ffi::Result<Matrix> result,
+                            int32_t type) {
+  Weights w;
+  const int64_t choices = experts.element_count();
+  if (!view_weights(stack, type, rows_of(*result), rows_of(g), w) || !w.n || choices != g.dimensions()[0]) return misfit();
+  return in_turn([&] {
+    Routing(experts.typed_data(), choices, stack.dimensions()[0])
+        .backward(read_only(rows_of(g)), w, span_decoder(type), rows_of(*result));
+  });
+}
+
+template <class Buffer>
+int64_t size_from_end(const Buffer& buffer, size_t axis) {
+  const auto shape = buffer.dimensions();
+  return axis <= shape.size() ? shape[shape.size() - axis] : 0;
+}
+
+// Whether the buffer holds `batch` arrays of this shape, under any leading axes.
+template <class Buffer>
+bool holds(const Buffer& buffer, int64_t batch, std::initializer_list<int64_t> shape) {
+  size_t axis = shape.size();
+  for (int64_t size : shape) {
+    if (size_from_end(buffer, axis--) != size) return false;
+    batch *= size;
+  }
+  return int64_t(buffer.element_count()) == batch;
+}
+
+// Without k and v the cache is only read.
+ffi::Error run_attention(Array q, const Array* k, const Array* v, Array cos, Array sin, Indices starts, Indices counts,
+                         ffi::AnyBuffer keys, ffi::AnyBuffer values, Array out, bool interleaved, float scale,
+                         int64_t window) {
+  const AttentionShape s{int64_t(starts.element_count()), size_from_end(q, 3),   size_from_end(q, 2),
+                         size_from_end(values, 3),        size_from_end(q, 1),   size_from_end(cos, 1),
+                         size_from_end(values, 2),        window};
+  const bool half = keys.element_type() == ffi::F16;
+  const auto fits_new = [&](const Array* x) { return !x || holds(*x, s.batch, {s.length, s.kv_heads, s.dim}); };
+  const bool valid = q.element_count() > 0 && s.kv_heads > 0 && s.heads % s.kv_heads == 0 && s.slots > 0 &&
+                     s.slots % kPage == 0 && 2 * s.pairs <= s.dim && window >= 0 && scale > 0 && fits_new(k) &&
+                     fits_new(v) && holds(q, s.batch, {s.length, s.heads, s.dim}) &&
+                     holds(out, s.batch, {s.length, s.heads, s.dim}) && holds(counts, s.batch, {}) &&
+                     holds(cos, s.batch, {s.length, s.pairs}) && holds(sin, s.batch, {s.length, s.pairs}) &&
+                     holds(keys, s.batch, {s.kv_heads, s.slots / kPage, s.dim, kPage}) &&
+                     holds(values, s.batch, {s.kv_heads, s.slots, s.padded_dim()}) &&
+                     values.element_type() == keys.element_type() && (half || keys.element_type() == ffi::F32);
   if (!valid) return misfit();
   for (int64_t b = 0; b < s.batch; ++b) {
-    const int64_t slot = slots.typed_data()[b], start = starts.typed_data()[b];
-    if (slot < 0 || slot >= room[0] || start < 0 || start + s.length > s.capacity) {
+    const int64_t start = starts.typed_data()[b], count = counts.typed_data()[b];
+    const int64_t earlier = window ? std::min(start, window - 1) : start;
+    if (count < 0 || count > s.length || (count && (start < 0 || earlier + count > s.slots))) {
       return ffi::Error::InvalidArgument("tljax: a position lies outside the attention cache");
     }
   }
   const auto run = [&](auto element) {
     using Element = decltype(element);
-    CachedAttention<Element>{s, interleaved, q.typed_data(), k.typed_data(), v.typed_data(),
-                             cos.typed_data(), sin.typed_data(), slots.typed_data(), starts.typed_data(),
-                             static_cast<Element*>(keys->untyped_data()),
-                             static_cast<Element*>(values->untyped_data()), out->typed_data()}
+    CachedAttention<Element>{s, interleaved, scale, q.typed_data(), k ? k->typed_data() : nullptr,
+                             v ? v->typed_data() : nullptr, cos.typed_data(), sin.typed_data(), starts.typed_data(),
+                             counts.typed_data(), static_cast<Element*>(keys.untyped_data()),
+                             static_cast<Element*>(values.untyped_data()), out.typed_data()}
         .run();
   };
   return in_turn([&] { half ? run(Half{}) : run(float{}); });
 }
 
-// Leaves its results untouched, so that the system commits their pages only as they fill.
-ffi::Error reserve([[maybe_unused]] ffi::RemainingRets results) {
-#ifdef MADV_NOHUGEPAGE
-  // Where huge pages are the default, one token in each head would commit the whole cache.
+// The cache's operands are aliased to its results.
+ffi::Error attend(Array q, Array cos, Array sin, Indices starts, Indices counts, ffi::AnyBuffer, ffi::AnyBuffer, Array k,
+                  Array v, ffi::Result<Array> out, ffi::Result<ffi::AnyBuffer> keys, ffi::Result<ffi::AnyBuffer> values,
+                  bool interleaved, float scale, int64_t window) {
+  return run_attention(q, &k, &v, cos, sin, starts, counts, *keys, *values, *out, interleaved, scale, window);
+}
+
+ffi::Error attend_shared(Array q, Array cos, Array sin, Indices starts, Indices counts, ffi::AnyBuffer keys,
+                         ffi::AnyBuffer values, ffi::Result<Array> out, bool interleaved, float scale, int64_t window) {
+  return run_attention(q, nullptr, nullptr, cos, sin, starts, counts, keys, values, *out, interleaved, scale, window);
+}
+
+// The state's operand is aliased to its result.
+ffi::Error delta_rule(Array q, Array k, Array v, Array log_decay, Array beta, Array, ffi::Result<Array> out,
+                      ffi::Result<Array> state) {
+  const int64_t length = size_from_end(v, 3), heads = size_from_end(v, 2), value_dim = size_from_end(v, 1);
+  const int64_t key_dim = size_from_end(k, 1);
+  if (v.element_count() == 0 || length * heads * value_dim * key_dim == 0) return misfit();
+  const int64_t batch = v.element_count() / (length * heads * value_dim);
+  const bool valid = holds(q, batch, {length, heads, key_dim}) && holds(k, batch, {length, heads, key_dim}) &&
+                     holds(log_decay, batch, {length, heads}) && holds(beta, batch, {length, heads}) &&
+                     holds(*out, batch, {length, heads, value_dim}) && holds(*state, batch, {heads, key_dim, value_dim});
+  if (!valid) return misfit();
+  return in_turn([&] {
+    DeltaRule{batch, length, heads, key_dim, value_dim, q.typed_data(), k.typed_data(), v.typed_data(),
+              log_decay.typed_data(), beta.typed_data(), state->typed_data(), out->typed_data()}
+        .run();
+  });
+}
+
+// Fills its results with zeros, in fresh pages that the system commits only when they are written.
+ffi::Error lazy_zeros(ffi::RemainingRets results) {
+  const uintptr_t page = sysconf(_SC_PAGESIZE);
   for (size_t i = 0; i < results.size(); ++i) {
     auto result = results.get<ffi::AnyBuffer>(i);
     if (!result.has_value()) return misfit();
-    const uintptr_t start = uintptr_t(result.value()->untyped_data()), offset = start % sysconf(_SC_PAGESIZE);
-    madvise((void*)(start - offset), result.value()->size_bytes() + offset, MADV_NOHUGEPAGE);
-  }
+    char *start = static_cast<char*>(result.value()->untyped_data()), *end = start + result.value()->size_bytes();
+    char *first = start + -uintptr_t(start) % page, *last = end - uintptr_t(end) % page;
+    constexpr int kFresh = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED;
+    if (last - first < (1 << 16) || mmap(first, last - first, PROT_READ | PROT_WRITE, kFresh, -1, 0) == MAP_FAILED) {
+      std::fill(start, end, 0);
+      continue;
+    }
+#ifdef MADV_NOHUGEPAGE
+    // Where huge pages are the default, one token in each head would commit the whole cache.
+    madvise(first, last - first, MADV_NOHUGEPAGE);
 #endif
+    std::fill(start, first, 0);
+    std::fill(last, end, 0);
+  }
   return ffi::Error::Success();
+}
+
+auto attention_operands() {
+  return ffi::Ffi::Bind().Arg<Array>().Arg<Array>().Arg<Array>().Arg<Indices>().Arg<Indices>().Arg<ffi::AnyBuffer>()
+      .Arg<ffi::AnyBuffer>();
 }
 
 }  // namespace
@@ -143,12 +235,28 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_qmatmul, qmatmul,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_qmatmul_backward, qmatmul_backward,
                               ffi::Ffi::Bind().Arg<Matrix>().Arg<Tiles>().Ret<Matrix>().Attr<int32_t>("type"));
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_attend, attend,
-                              ffi::Ffi::Bind().Arg<Heads>().Arg<Heads>().Arg<Heads>().Arg<Table>().Arg<Table>()
-                                  .Arg<Indices>().Arg<Indices>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
-                                  .Ret<Heads>().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>().Attr<bool>("interleaved"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_experts, experts_forward,
+                              ffi::Ffi::Bind().Arg<Matrix>().Arg<ffi::BufferR2<ffi::S32>>().RemainingArgs()
+                                  .RemainingRets().Attr<ffi::Span<const int32_t>>("types").Attr<bool>("int8"));
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_reserve, reserve, ffi::Ffi::Bind().RemainingRets());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_experts_backward, experts_backward,
+                              ffi::Ffi::Bind().Arg<Matrix>().Arg<ffi::BufferR1<ffi::S32>>().Arg<Stack>().Ret<Matrix>()
+                                  .Attr<int32_t>("type"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_attend, attend,
+                              attention_operands().Arg<Array>().Arg<Array>().Ret<Array>().Ret<ffi::AnyBuffer>()
+                                  .Ret<ffi::AnyBuffer>().Attr<bool>("interleaved").Attr<float>("scale")
+                                  .Attr<int64_t>("window"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_attend_shared, attend_shared,
+                              attention_operands().Ret<Array>().Attr<bool>("interleaved").Attr<float>("scale")
+                                  .Attr<int64_t>("window"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_delta_rule, delta_rule,
+                              ffi::Ffi::Bind().Arg<Array>().Arg<Array>().Arg<Array>().Arg<Array>().Arg<Array>()
+                                  .Arg<Array>().Ret<Array>().Ret<Array>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_lazy_zeros, lazy_zeros, ffi::Ffi::Bind().RemainingRets());
 
 extern "C" void tljax_set_threads(int threads) { Pool::get().threads = threads; }
 

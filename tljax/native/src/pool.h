@@ -10,10 +10,14 @@
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
+#include <new>
 #include <system_error>
 #include <thread>
 
 namespace tljax {
+
+// True within a task that shares none of its own work, such as one expert's product.
+inline thread_local bool working_alone = false;
 
 class Pool {
  public:
@@ -31,7 +35,7 @@ class Pool {
   // The caller takes ranges too, and never waits for a worker that has not taken one.
   template <class Body>
   void run(int64_t count, int64_t work, const Body& body) {
-    if (threads == 1 || count == 1 || work < kWorthSharing) return body(0, count);
+    if (threads == 1 || count == 1 || work < kWorthSharing || working_alone) return body(0, count);
     start_workers();
     job_.call = [](const void* erased, int64_t begin, int64_t end) { (*(const Body*)erased)(begin, end); };
     job_.body = &body;
@@ -118,6 +122,24 @@ class Pool {
 template <class Body>
 void parallel_for(int64_t count, int64_t work, const Body& body) {
   Pool::get().run(count, work, body);
+}
+
+// Calls task(i) for each i in [0, count). A task may use kernels that would otherwise share their work.
+template <class Task>
+void each_alone(int64_t count, int64_t work, const Task& task) {
+  std::atomic<int64_t> next{0};
+  std::atomic<bool> out_of_memory{false};
+  // Tasks differ in size, so they are claimed one by one.
+  parallel_for(std::min<int64_t>(count, Pool::get().threads), work, [&](int64_t, int64_t) {
+    working_alone = true;
+    try {
+      for (int64_t i = next++; i < count; i = next++) task(i);
+    } catch (const std::bad_alloc&) {
+      out_of_memory = true;
+    }
+    working_alone = false;
+  });
+  if (out_of_memory) throw std::bad_alloc();
 }
 
 }  // namespace tljax

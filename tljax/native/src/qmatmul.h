@@ -17,17 +17,9 @@ inline int64_t rows_per_pass(const Input& x) {
   return even_part(x.count, std::max<int64_t>(kFloatRowBlock / 2, (8 << 20) / x.width), kFloatRows);
 }
 
-// Drops the rows of zeros at the end of x, and writes their results. That makes a prompt's padding free.
-inline Input without_padding(Input x, const Product* begin, const Product* end) {
-  const auto is_zero = [](float value) { return value == 0; };
-  while (x.count > 1 && std::all_of(x[x.count - 1], x[x.count], is_zero)) --x.count;
-  for (const Product* p = begin; p != end; ++p) std::fill(p->out[x.count], p->out[p->out.count], 0.f);
-  return x;
-}
-
 // x @ w.T for weights of one format, which share the prepared rows of x.
 template <class F>
-void forward(Input x, const Product* begin, const Product* end, bool int8) {
+void forward(const Input& x, const Product* begin, const Product* end, bool int8) {
   const auto in_passes = [&](int64_t step, auto prepare, auto multiply) {
     for (int64_t first = 0; first < x.count; first += step) {
       const auto rows = prepare(x.slice(first, step));
@@ -36,7 +28,6 @@ void forward(Input x, const Product* begin, const Product* end, bool int8) {
   };
   if constexpr (!F::kFloat) {
     if (int8) {
-      x = without_padding(x, begin, end);
       const auto round = [](const Input& rows) { return RoundedRows<F>(rows); };
       return in_passes(even_part(x.count, kInt8RowBlock, kInt8Rows), round, int8_forward<F>);
     }
@@ -51,6 +42,21 @@ inline void backward(const Input& g, const Weights& w, SpanDecoder decode, const
   for (int64_t first = 0, step = rows_per_pass(g); first < g.count; first += step) {
     float_backward(PackedRows<kBackwardDepth>(g.slice(first, step)), w, decode, out.slice(first, step));
   }
+}
+
+// The same for weights of any formats.
+inline void forward(const Input& x, const std::vector<Product>& products, bool int8) {
+  for (const Product *run = products.data(), *last = run + products.size(); run != last;) {
+    const Product* end = std::find_if(run, last, [&](const Product& p) { return p.type != run->type; });
+    with_format(run->type, [&](auto tag) { forward<typename decltype(tag)::Format>(x, run, end, int8); });
+    run = end;
+  }
+}
+
+inline SpanDecoder span_decoder(int type) {
+  SpanDecoder decode = nullptr;
+  with_format(type, [&](auto tag) { decode = decode_span<typename decltype(tag)::Format>; });
+  return decode;
 }
 
 // Whether the words of a row are exactly those of k values.

@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <vector>
 
+#include "pool.h"
+
 namespace tljax {
 
 class Scratch {
@@ -29,7 +31,14 @@ class Scratch {
 // For the prepared activations that all threads read. It belongs to whoever holds the pool's turn.
 inline Scratch& shared_scratch() {
   static Scratch* scratch = new Scratch;
-  return *scratch;
+  static thread_local Scratch own;
+  return working_alone ? own : *scratch;
+}
+
+// For rows that are gathered before a product, and scattered after it.
+inline Scratch& gather_scratch() {
+  static thread_local Scratch scratch;
+  return scratch;
 }
 
 inline Scratch& thread_scratch() {

@@ -9,7 +9,7 @@ from jax import Array
 from tljax.native.library import MISSING, available, describe
 from tljax.quant.qtensor import Spec
 
-__all__ = ["MISSING", "available", "backward", "describe", "forward"]
+__all__ = ["MISSING", "available", "backward", "describe", "experts_backward", "experts_forward", "forward"]
 
 
 def forward(x: Array, weights: Sequence[Array], specs: Sequence[Spec], int8: bool) -> list[Array]:
@@ -23,3 +23,18 @@ def backward(g: Array, tiles: Array, spec: Spec) -> Array:
     """g [m, n] @ w."""
     result = jax.ShapeDtypeStruct((len(g), spec.k), g.dtype)
     return jax.ffi.ffi_call("tljax_qmatmul_backward", result)(g, tiles, type=np.int32(spec.format.ggml_id))
+
+
+def experts_forward(
+    x: Array, chosen: Array, stacks: Sequence[Array], specs: Sequence[Spec], int8: bool
+) -> list[Array]:
+    """x [m, k] and chosen [m, used] give [m · used, n] for each stack."""
+    results = [jax.ShapeDtypeStruct((chosen.size, spec.n), x.dtype) for spec in specs]
+    types = np.array([spec.format.ggml_id for spec in specs], np.int32)
+    return list(jax.ffi.ffi_call("tljax_experts", results)(x, chosen, *stacks, types=types, int8=int8))
+
+
+def experts_backward(g: Array, chosen: Array, stack: Array, spec: Spec) -> Array:
+    """g [choices, n] and chosen [choices] give [choices, k]."""
+    call = jax.ffi.ffi_call("tljax_experts_backward", jax.ShapeDtypeStruct((len(g), spec.k), g.dtype))
+    return call(g, chosen, stack, type=np.int32(spec.format.ggml_id))

@@ -1,0 +1,34 @@
+"""The library's handlers as JAX calls. Operands are float32, with any leading axes."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax import Array
+
+# Positions in a page of the KV cache, whose layout attention.h describes.
+PAGE = 32
+
+
+def _like(*arrays: Array) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
+
+
+def lazy_zeros(types: Sequence[jax.ShapeDtypeStruct]) -> list[Array]:
+    """Arrays of zeros that take memory only as they are written."""
+    return list(jax.ffi.ffi_call("tljax_lazy_zeros", types)())
+
+
+def attend(*operands: Array, interleaved: bool, scale: float, window: int) -> Sequence[Array]:
+    """Takes q, cos, sin, starts, counts, keys and values, and then any new k and v to write in place."""
+    q, _, _, _, _, keys, values, *new = operands
+    if new:
+        call = jax.ffi.ffi_call("tljax_attend", _like(q, keys, values), input_output_aliases={5: 1, 6: 2})
+    else:
+        call = jax.ffi.ffi_call("tljax_attend_shared", _like(q))
+    return call(*operands, interleaved=interleaved, scale=np.float32(scale), window=np.int64(window))
+
+
+def delta_rule(q: Array, k: Array, v: Array, log_decay: Array, beta: Array, state: Array) -> Sequence[Array]:
+    call = jax.ffi.ffi_call("tljax_delta_rule", _like(v, state), input_output_aliases={5: 1})
+    return call(q, k, v, log_decay, beta, state)
