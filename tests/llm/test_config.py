@@ -7,7 +7,7 @@ import pytest
 from tests.llm.refusals import refused
 from tests.llm.tiny_models import ARCHITECTURES, tiny_model
 from tljax.llm.files import ModelFile, Tensor
-from tljax.llm.model.config import Config
+from tljax.llm.model.config import Config, Window
 
 
 def config_of(architecture="llama", settings=None, tensors=None, **options):
@@ -48,7 +48,9 @@ def test_defaults_of_old_files():
         ({"rope.scale_linear": 2.0}, {"rope_scale": 0.5}),
         ({"rope.scaling.type": "none", "rope.scaling.factor": 4.0}, {}),
         ({"rope.scaling.factor": 0.0, "rope.scaling.finetuned": True}, {}),
-        ({"attention.sliding_window": 100}, {"context_length": 100}),
+        ({"attention.sliding_window": 100}, {"window": Window(100, (True, True))}),
+        ({"rope.dimension_count": 8}, {"rope_dims": 8}),
+        ({"rope.scaling.attn_factor": 1.5}, {"rope_magnitude": 1.5}),
         ({"attention.sliding_window": 0, "expert_count": 0, "attention.causal": True}, {}),
         ({"block_count": np.uint64(2), "attention.head_count_kv": np.array([2, 2])}, {}),
     ],
@@ -65,9 +67,7 @@ def test_optional_tensors():
 
 
 BAD_SETTINGS = {
-    "architecture 'gemma3' is not supported; the supported ones are llama": {
-        "general.architecture": "gemma3"
-    },
+    "architecture 'mamba' is not supported; the supported ones are llama": {"general.architecture": "mamba"},
     "lacks the setting general.architecture": {"general.architecture": None},
     "lacks the setting llama.block_count": {"block_count": None},
     "block_count should be an integer, got str": {"block_count": "2"},
@@ -75,12 +75,13 @@ BAD_SETTINGS = {
     "head_count should be positive": {"attention.head_count": 0},
     "epsilon should be positive, got nan": {"attention.layer_norm_rms_epsilon": float("nan")},
     "4 heads of size 16 on 3 key heads": {"attention.head_count_kv": 3},
-    "head_count_kv with a value for each layer": {"attention.head_count_kv": np.array([2, 4])},
+    "head_count with a value for each layer": {"attention.head_count": np.array([2, 4])},
+    "for each of 2 layers": {"attention.head_count_kv": np.array([2])},
     "value_length = 8": {"attention.value_length": 8},
-    "rope.dimension_count = 8": {"rope.dimension_count": 8},
-    "rope scaling 'yarn'": {"rope.scaling.type": "yarn"},
+    "rope.dimension_count = 18": {"rope.dimension_count": 18},
+    "rope scaling 'longrope'": {"rope.scaling.type": "longrope"},
     "rope scaling factor -1": {"rope.scaling.factor": -1.0},
-    "attn_factor' = 1.5": {"rope.scaling.attn_factor": 1.5},
+    "yarn_truncate' = False": {"rope.scaling.yarn_truncate": False},
     "expert_count' = 8": {"expert_count": 8},
     "causal' = False": {"attention.causal": False},
     "pooling_type' = 3": {"pooling_type": 3},

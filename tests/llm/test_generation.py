@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import tljax as tl
+from tests.llm.architectures.seeded import TOKENS
 from tests.llm.tiny_models import write_tiny_model
 from tljax import llm
 from tljax.llm import decoding
@@ -50,25 +51,53 @@ def test_a_seed_fixes_the_answer(tiny):
     assert first == again != other
 
 
-def test_new_lengths_and_seeds_compile_nothing(tiny, caplog):
+def test_new_lengths_seeds_and_temperatures_compile_nothing(tiny, caplog):
     llm.generate(*tiny, "Hello", max_tokens=2)
     with jax.log_compiles():
-        llm.generate(*tiny, "xyz" * 50, max_tokens=20, seed=5)
+        llm.generate(*tiny, "xyz" * 50, max_tokens=20, seed=5, temp=0.3, top_p=0.5)
     assert "Compiling" not in caplog.text
 
 
-def test_a_chat_reads_only_what_is_new(tiny, monkeypatch):
-    chat, read, counts = llm.Chat(*tiny, system="Be brief.", **GREEDY), Decoder.read, []
-    monkeypatch.setattr(
-        Decoder, "read", lambda self, slot, ids: counts.append(len(ids)) or read(self, slot, ids)
+@pytest.mark.parametrize("name", ["llama", "qwen35", "gemma4"])
+def test_a_chat_reads_only_what_is_new_and_follows_edits(stored_model, monkeypatch, name):
+    tiny, read, counts = stored_model(name), Decoder.read, []
+    chat = llm.Chat(*tiny, system="Be brief.", **GREEDY)
+    monkeypatch.setattr(Decoder, "read", lambda self, ids: counts.append(len(ids[0])) or read(self, ids))
+    chat.say("x" * 100)
+    for edited, most_read in [(None, 60), (-1, 60), (0, 512)]:
+        if edited is not None:
+            chat.messages[edited]["content"] = "the cat"
+        counts.clear()
+        answer = chat.say("Why?")
+        assert sum(counts) < most_read
+        assert answer == llm.generate(*tiny, chat.messages[:-1], **GREEDY)
+    assert llm.Chat(*tiny, messages=chat.messages[:-2], **GREEDY).say("Why?") == answer
+
+
+@pytest.mark.parametrize("name", ["gemma4", "phi3"])
+def test_the_cache_grows_past_a_window_and_past_the_short_rope(stored_model, monkeypatch, name):
+    monkeypatch.setattr(decoding, "_FIRST_CAPACITY", {True: 64, False: 64})
+    model = stored_model(name)[0]
+    decoder = Decoder(model)
+    decoder.prefill([TOKENS[:60].tolist()])
+    logits = [decoder.step([token])[0] for token in TOKENS[60:128].tolist()]
+    np.testing.assert_allclose(logits[3], model(TOKENS[:64])[-1], atol=1e-4)
+    np.testing.assert_allclose(logits[4:], model(TOKENS[:128])[64:], atol=1e-4)
+
+
+def test_a_prompt_may_be_messages_or_ids(tiny):
+    messages = [{"role": "user", "content": "Hello"}]
+    ids, expected = tiny[1].encode_chat(messages), llm.generate(*tiny, "Hello", **GREEDY)
+    assert (
+        llm.generate(*tiny, np.array(ids), **GREEDY)
+        == "".join(llm.stream(*tiny, messages, **GREEDY))
+        == expected
     )
-    first = chat.say("x" * 60)
-    second = chat.say("Why?")
-    assert counts[1] < 50 < counts[0]
-    fresh = llm.Chat(*tiny, **GREEDY)
-    fresh.messages = chat.messages[:3]
-    assert fresh.messages[2] == {"role": "assistant", "content": first}
-    assert fresh.say("Why?") == second
+    assert llm.generate(*tiny, ["Hello", messages, ids], **GREEDY) == [expected] * 3
+    with pytest.raises(ValueError, match="id 320 is outside the vocabulary"):
+        llm.generate(*tiny, [1, 320])
+    with pytest.raises(TypeError, match="a prompt is a string, a list of messages or"):
+        llm.generate(*tiny, messages[0])
 
 
 def test_a_chat_goes_on_after_ctrl_c_loses_its_cache(tiny, monkeypatch):

@@ -6,8 +6,8 @@ import gguf
 import pytest
 
 from tests.llm.tiny_models import write_tiny_model
-from tljax.llm.compress.mixes import MIXES, find_mix, matrix_type
-from tljax.llm.files import open_model
+from tljax.llm.compress.mixes import MIXES, find_mix, tensor_types
+from tljax.llm.files import ModelFile, Tensor, open_model
 from tljax.llm.model.config import Config
 
 
@@ -15,14 +15,16 @@ def config(layers=32, heads=32, kv_heads=8, architecture="llama"):
     return Config(architecture, 32000, 4096, 14336, layers, heads, kv_heads, 128, 4096)
 
 
-def type_of(mix, name, row_length=4096, tied=False, **sizes):
-    return matrix_type(MIXES[mix], f"{name}.weight", row_length, config(**sizes), tied)
+def type_of(mix, name, row_length=4096, tied=False, layers=32, **sizes):
+    names = [name, *(f"blk.{layer}.attn_v" for layer in range(layers)), *["output"] * (not tied)]
+    tensors = {f"{own}.weight": Tensor(f"{own}.weight", "F16", (64, row_length), None) for own in names}
+    file = ModelFile(None, {"llama.block_count": layers}, tensors)
+    return tensor_types(MIXES[mix], file, config(layers, **sizes))[f"{name}.weight"]
 
 
 def types_in(file, mix):
-    settings, tied = Config.from_file(file), "output.weight" not in file.tensors
-    matrices = [tensor for tensor in file.tensors.values() if len(tensor.shape) == 2]
-    return {t.name: matrix_type(MIXES[mix], t.name, t.shape[1], settings, tied) for t in matrices}
+    types = tensor_types(MIXES[mix], file, Config.from_file(file))
+    return {name: type for name, type in types.items() if len(file.tensors[name].shape) == 2}
 
 
 @pytest.mark.parametrize("name", MIXES)

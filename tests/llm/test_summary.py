@@ -8,14 +8,14 @@ def test_architecture_type_mix_and_memory(tmp_path):
     path = write_tiny_model(tmp_path / "a.gguf", "qwen3", type="Q8_0", context_length=32768)
     text = " ".join(describe(open_model(path)).split())
     matrices, norms = 320 * 64 + 2 * 64 * (64 + 32 + 32 + 64 + 3 * 96), 64 + 2 * (64 + 64 + 16 + 16)
-    weights, cache_per_token = matrices // 32 * 34 + norms * 4, 2 * 2 * 2 * 16 * 2
+    weights = matrices // 32 * 34 + norms * 4
     assert f"architecture qwen3 parameters {matrices + norms:,}, tied embeddings" in text
     assert f"Q8_0 {matrices / (matrices + norms):.1%} of the parameters" in text
-    assert f"{weights / 1e3:.1f} kB of weights, and {cache_per_token} bytes of cache a token" in text
+    assert f"{weights / 1e3:.1f} kB of weights" in text
     for length in (4096, 32768):
-        assert (
-            f"{(weights + length * cache_per_token) / 1e6:.1f} MB with a cache of {length:,} tokens" in text
-        )
+        # The values of a head of 16 are padded to 32.
+        half, full = ((weights + length * 2 * 2 * (16 + 32) * size) / 1e6 for size in (2, 4))
+        assert f"{half:.1f} MB with a cache of {length:,} tokens, or {full:.1f} MB with f32" in text
 
 
 def test_name_cannot_write_to_the_terminal(tmp_path):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import tljax
 from tljax.cli.shared import OpenedModel, add_model_options, at_least
-from tljax.llm.decoding import CHUNK, Decoder
+from tljax.llm.decoding import Decoder
 from tljax.llm.speed import decode_speed, fill, prompt_speed
 
 
@@ -34,13 +34,13 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError(
             f"{longest:,} tokens do not fit the model's context of {opened.config.context_length:,}"
         )
-    model, adapter = opened.load()
-    decoder = Decoder(model, adapter=adapter)
+    model = opened.load()
+    decoder = Decoder(model)
 
     def mean(measure: Callable[[], float]) -> float:
         return statistics.mean(measure() for _ in range(args.repetitions))
 
-    decoder.make_room(longest + CHUNK)
+    decoder.make_room(longest)
     prompt_speed(decoder, 2)  # Compiles both programs.
     prompt = mean(lambda: prompt_speed(decoder, args.prompt)) if args.prompt else None
     fill(decoder, args.depth)

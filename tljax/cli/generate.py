@@ -7,8 +7,7 @@ from collections.abc import Iterator
 
 from tljax import llm
 from tljax.cli.shared import OpenedModel, add_model_options, at_least, say
-from tljax.llm.generation import encode_prompt
-from tljax.llm.sampling import Sampling
+from tljax.llm.generation import Sampling, encode_prompt
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +21,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--top-k", type=at_least(0), metavar="K", help="the most tokens to draw from, 0 for all (%(default)s)"
     )
+    add(
+        "--min-p",
+        type=float,
+        metavar="P",
+        help="the least probability to draw, as a share of the largest (%(default)s)",
+    )
     add("--seed", type=at_least(0), metavar="S", help="one seed always gives one answer (%(default)s)")
     add("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
     parser.set_defaults(**dataclasses.asdict(Sampling()))
@@ -29,14 +34,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    options = dataclasses.asdict(Sampling(args.max_tokens, args.temp, args.top_p, args.top_k, args.seed))
+    options = dataclasses.asdict(
+        Sampling(args.max_tokens, args.temp, args.top_p, args.top_k, args.min_p, args.seed)
+    )
     opened = OpenedModel(args)
     if args.prompt is None and (args.raw or not opened.tokenizer.has_chat_template):
         cause = "--raw continues a text" if args.raw else f"{args.model} has no chat template"
         raise ValueError(f"{cause}, so there is no chat: give a prompt with -p")
     for prompt in args.prompt or ():
         encode_prompt(opened.config, opened.tokenizer, prompt, args.raw)
-    model, options["adapter"] = opened.load()
+    model = opened.load()
     if args.prompt is None:
         _chat(llm.Chat(model, opened.tokenizer, **options))
     elif len(args.prompt) == 1:

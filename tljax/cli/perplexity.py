@@ -18,9 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     text, opened = read_text(args.file), OpenedModel(args)
     windows = cut_windows(opened.config, opened.tokenizer, text, args.context, args.chunks)
-    model, adapter = opened.load()
+    model = opened.load()
     with require("tqdm").tqdm(total=len(windows), unit="window", leave=False) as bar:
-        for figure in running_perplexity(model, windows, adapter):
+        for figure in running_perplexity(model, windows):
             bar.set_postfix_str(f"perplexity {figure:.4f}", refresh=False)
             bar.update()
     print(f"perplexity: {figure:.4f}")

@@ -1,26 +1,37 @@
 """Language models from GGUF files and checkpoints, with their weights still packed."""
 
-from tljax.llm import data, lora
+from tljax.llm import data, files, lora
 from tljax.llm.compress.quantize import quantize_file
 from tljax.llm.evaluation import perplexity
+from tljax.llm.files.control_vector import load_control_vector, save_control_vector
 from tljax.llm.files.loading import load
 from tljax.llm.generation import Chat, generate, stream
+from tljax.llm.model.cache import Cache
 from tljax.llm.model.config import Config
 from tljax.llm.model.low_rank import LowRank
+from tljax.llm.model.sampling import Sample, sample
+from tljax.llm.model.scoring import log_probs
 from tljax.llm.model.transformer import Model
 from tljax.llm.text import Tokenizer
 
 __all__ = [
+    "Cache",
     "Chat",
     "Config",
     "LowRank",
     "Model",
+    "Sample",
     "Tokenizer",
     "data",
+    "files",
     "generate",
     "load",
+    "load_control_vector",
+    "log_probs",
     "lora",
     "perplexity",
     "quantize_file",
+    "sample",
+    "save_control_vector",
     "stream",
 ]

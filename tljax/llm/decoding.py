@@ -1,117 +1,148 @@
-"""Running the model against a cache. Two fixed shapes serve every length, so nothing compiles twice."""
+"""A cache driven from Python. Two fixed shapes serve every length, so nothing compiles twice."""
 
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from tljax.llm.model import cache
-from tljax.llm.model.layer import Rotation, Settings, cached_layer
-from tljax.llm.model.low_rank import Adapter
-from tljax.llm.model.transformer import Model, rotation_at, settings_of, updates_by_layer
-from tljax.quant import kernels
+from tljax.llm.model.cache import Cache, grown, most_at_once
+from tljax.llm.model.extension import advance
+from tljax.llm.model.forward import mode_of
+from tljax.llm.model.linear import Mode
+from tljax.llm.model.transformer import Model
+from tljax.native import library
 
-# Tokens read at a time: enough to hide the unpacking of weights. Padding embeds as zeros.
-CHUNK = 64
+# Tokens that each matrix should meet at a time: enough to hide the unpacking of weights.
+_ROWS = 64
+_MOST_ROWS = 256
 # The native cache costs only what is filled. The other is read whole on every step, so it starts small.
 _FIRST_CAPACITY = {True: 8192, False: 512}
 
 
 class Decoder:
-    """A model and the caches of some sequences. `tokens[slot]` lists what a slot's cache holds."""
+    """A model and the cache of some sequences. `tokens[row]` lists what the cache holds for each."""
 
-    def __init__(self, model: Model, slots: int = 1, adapter: Adapter | None = None) -> None:
-        self.model, self.adapter = model, adapter
-        self._settings, self._updates = settings_of(model), updates_by_layer(model, adapter)
-        self._cache: list[cache.LayerCache] = []
-        self._start_empty(slots)
+    tokens: list[list[int]]
+    cache: Cache
+    _mark: tuple[int, dict[int, Any]] | None
 
-    def rewind(self, slot: int, length: int) -> None:
-        """Forget all but the first `length` tokens."""
-        del self.tokens[slot][length:]
+    def __init__(self, model: Model, rows: int = 1) -> None:
+        self.model, self._device = model, next(iter(jnp.asarray(model.norm).devices()))
+        sites = {name.rpartition(".")[2] for name in model.hooks}
+        self._hooks_inside_blocks = bool(sites - {"embed", "out"})
+        native = self._device.platform == "cpu" and library.wanted() and "attn_pattern" not in sites
+        long_rope = model.config.long_rope
+        self._start_empty(
+            rows, min(_FIRST_CAPACITY[native], long_rope.original_context if long_rope else 1 << 30)
+        )
 
-    def read(self, slot: int, tokens: Sequence[int]) -> Iterator[Array]:
-        """Append tokens, yielding the last layer's states [1, CHUNK, width] for each padded chunk."""
-        for first in range(0, len(tokens), CHUNK):
-            yield self._read_chunk(slot, tokens[first : first + CHUNK]).block_until_ready()
+    def read(self, tokens: Sequence[Sequence[int]]) -> Iterator[Array]:
+        """Append tokens to each sequence, yielding the last layer's states for each padded chunk."""
+        self.make_room(max(len(held) + len(new) for held, new in zip(self.tokens, tokens, strict=True)))
+        size = self._chunk_size()
+        for first in range(0, max(map(len, tokens)), size):
+            chunk = np.full((len(tokens), size), -1, np.int32)
+            for row, new in zip(chunk, tokens, strict=True):
+                row[: len(new[first : first + size])] = new[first : first + size]
+            with self._appending(chunk):
+                if self._hooks_inside_blocks:
+                    hidden, self.cache = _read_whole(mode_of(self.model), self.model, chunk, self.cache)
+                else:  # Layer by layer, there are only as many programs to compile as kinds of layer.
+                    hidden, self.cache = advance(self.model, jnp.asarray(chunk), self.cache, donate=True)
+            yield hidden.block_until_ready()
+
+    def prefill(self, tokens: Sequence[Sequence[int]]) -> None:
+        for _ in self.read(tokens):
+            pass
 
     def step(self, tokens: Sequence[int]) -> Array:
-        """Append one token to each sequence, and give the logits [slots, vocab] of the next."""
-        starts = [len(held) for held in self.tokens]
-        self.make_room(max(starts) + 1)
-        inputs = np.array([tokens, starts], np.int32)
-        with self._emptied_if_interrupted():
-            logits, self._cache = decode_step(self._settings, self.model, self.adapter, self._cache, inputs)
-            for held, token in zip(self.tokens, tokens, strict=True):
-                held.append(token)
+        """Append a token to each sequence, or none for -1, and give the logits [rows, vocab] of the next."""
+        self.make_room(max(len(held) + (token >= 0) for held, token in zip(self.tokens, tokens, strict=True)))
+        column = np.array(tokens, np.int32)[:, None]
+        with self._appending(column):
+            logits, self.cache = decode_step(mode_of(self.model), self.model, column, self.cache)
         return logits
 
+    def mark(self) -> None:
+        """Make this a point that `rewind` can return to, by copying the states that tokens overwrite."""
+        states = {i: jax.tree.map(jnp.copy, self.cache.layers[i]) for i in self.overwritten_layers()}
+        self._mark = (max(map(len, self.tokens)), states)
+
+    def rewind(self, length: int) -> None:
+        """Keep at most `length` tokens. A model that overwrites its states goes back to the mark, or to 0."""
+        if length >= max(map(len, self.tokens)):
+            return
+        layers = self.cache.layers
+        if self.overwritten_layers():
+            if self._mark is None or self._mark[0] > length:
+                self._start_empty(len(self.tokens), self.cache.capacity)
+                return
+            length, states = self._mark
+            layers = tuple(
+                jax.tree.map(jnp.copy, states[i]) if i in states else own for i, own in enumerate(layers)
+            )
+        tokens = [held[:length] for held in self.tokens]
+        lengths = jax.device_put(np.array(list(map(len, tokens)), np.int32), self._device)
+        self.tokens, self.cache = tokens, replace(self.cache, layers=layers, lengths=lengths)
+
     def make_room(self, length: int) -> None:
-        while self._capacity < length:
-            with self._emptied_if_interrupted():
-                for i, past in enumerate(self._cache):
-                    self._cache[i] = cache.doubled(past)
-                self._capacity *= 2
+        config, old = self.model.config, self.cache.capacity
+        if length <= old:
+            return
+        capacity, held = min(old << (-(-length // old) - 1).bit_length(), config.context_length), self.tokens
+        if config.long_rope and length <= config.long_rope.original_context:
+            capacity = min(capacity, config.long_rope.original_context)
+        if config.long_rope and old <= config.long_rope.original_context < capacity:
+            self._start_empty(len(held), capacity)  # All keys change with the rope's factors.
+            self.prefill(held)
+        else:
+            self.cache, self._mark = grown(config, self.cache, capacity), None
 
-    def _read_chunk(self, slot: int, tokens: Sequence[int]) -> Array:
-        start = len(self.tokens[slot])
-        self.make_room(start + CHUNK)
-        places = jax.device_put(cache.Places(*np.array([[slot], [start]], np.int32)))
-        padded = np.array([[*tokens, *[-1] * (CHUNK - len(tokens))]], np.int32)
-        x, rotation = _inputs(self.model, self.adapter, padded, places)
-        real = jax.device_put(padded >= 0)
-        # Layer by layer, there are only as many programs to compile as there are kinds of layer.
-        with self._emptied_if_interrupted():
-            for i, layer in enumerate(zip(self.model.layers, self._updates, strict=True)):
-                x, self._cache[i] = cached_layer(
-                    self._settings, *layer, x, rotation, self._cache[i], places, real
-                )
-            self.tokens[slot] += tokens
-        return x
+    def _chunk_size(self) -> int:
+        config = self.model.config
+        wanted = _ROWS * config.experts.count // config.experts.used if config.experts else _ROWS
+        size = min(wanted, max(_MOST_ROWS // len(self.tokens), 16))
+        return min(size, most_at_once(config, self.cache.capacity) or size)
 
-    def _start_empty(self, slots: int) -> None:
-        config, device = self.model.config, next(iter(self.model.norm.devices()))
-        paged = (
-            device.platform == "cpu" and kernels.for_platform("cpu", self._settings.kernel) is kernels.native
-        )
-        dtype = jnp.float16 if self.model.activations == "int8" else jnp.float32
-        self.tokens: list[list[int]] = [[] for _ in range(slots)]
-        self._capacity = min(_FIRST_CAPACITY[paged], -(-config.context_length // CHUNK) * CHUNK) + CHUNK
-        with jax.default_device(device):
-            self._cache = cache.allocate(config, slots, self._capacity, dtype, paged)
+    def overwritten_layers(self) -> list[int]:
+        config = self.model.config
+        reuses_slots = most_at_once(config, self.cache.capacity) is not None
+        return [
+            i
+            for i, block in enumerate(config.blocks)
+            if (config.recurrence and config.recurrence.layers[i]) or (block.mixer.window and reuses_slots)
+        ]
+
+    def _start_empty(self, rows: int, capacity: int) -> None:
+        self.tokens = [[] for _ in range(rows)]
+        self._mark = None
+        with jax.default_device(self._device):
+            self.cache = jax.device_put(self.model.init_cache(capacity, rows), self._device)
 
     @contextlib.contextmanager
-    def _emptied_if_interrupted(self) -> Iterator[None]:
-        """Ctrl-C can come after the old cache is donated and before the new one is kept."""
+    def _appending(self, chunk: np.ndarray) -> Iterator[None]:
+        """Ctrl-C or a failing hook can come after the old cache is donated and before the new one is kept."""
         try:
             yield
-        except KeyboardInterrupt:
-            self._start_empty(len(self.tokens))
+            for held, new in zip(self.tokens, chunk.tolist(), strict=True):
+                held += [token for token in new if token >= 0]
+        except BaseException:
+            self._start_empty(len(self.tokens), self.cache.capacity)
             raise
 
 
-@jax.jit
-def _inputs(
-    model: Model, adapter: Adapter | None, tokens: Array, places: cache.Places
-) -> tuple[Array, Rotation]:
-    positions = places.starts[:, None] + jnp.arange(tokens.shape[1], dtype=jnp.int32)[None]
-    return model.embed(tokens, adapter), rotation_at(model, positions)
+@functools.partial(jax.jit, static_argnums=0, donate_argnames="cache")
+def _read_whole(_: Mode, model: Model, tokens: Array, cache: Cache) -> tuple[Array, Cache]:
+    return advance(model, tokens, cache)
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnames="caches")
-def decode_step(
-    settings: Settings, model: Model, adapter: Adapter | None, caches: list[cache.LayerCache], inputs: Array
-) -> tuple[Array, list[cache.LayerCache]]:
-    """One token for every slot. `inputs` holds the tokens and, as its second row, their positions."""
-    tokens, starts = inputs
-    places = cache.Places(jnp.arange(len(starts), dtype=jnp.int32), starts)
-    x, rotation = _inputs(model, adapter, tokens[:, None], places)
-    updated = []
-    for weights, updates, past in zip(model.layers, updates_by_layer(model, adapter), caches, strict=True):
-        x, past = cached_layer(settings, weights, updates, x, rotation, past, places)
-        updated.append(past)
-    return model.logits(x[:, 0], adapter), updated
+@functools.partial(jax.jit, static_argnums=0, donate_argnames="cache")
+def decode_step(_: Mode, model: Model, tokens: Array, cache: Cache) -> tuple[Array, Cache]:
+    hidden, cache = advance(model, tokens, cache)
+    return model.logits(hidden[:, 0]), cache

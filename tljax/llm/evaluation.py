@@ -4,18 +4,20 @@ import functools
 import math
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 
 import jax
 import numpy as np
 from jax import Array
 
 from tljax import ops
-from tljax.llm.decoding import CHUNK, Decoder
+from tljax.llm.decoding import Decoder
+from tljax.llm.generation import DAMAGED
 from tljax.llm.model.config import Config
-from tljax.llm.model.layer import Settings
+from tljax.llm.model.forward import mode_of
+from tljax.llm.model.linear import Mode
 from tljax.llm.model.low_rank import Adapter
-from tljax.llm.model.transformer import Model, settings_of
-from tljax.llm.sampling import DAMAGED
+from tljax.llm.model.transformer import Model
 from tljax.llm.text import Tokenizer
 
 
@@ -29,7 +31,8 @@ def perplexity(
     chunks: int | None = None,
 ) -> float:
     """Cut `text` into at most `chunks` windows of `context` tokens, and score the second half of each."""
-    *_, last = running_perplexity(model, cut_windows(model.config, tokenizer, text, context, chunks), adapter)
+    windows = cut_windows(model.config, tokenizer, text, context, chunks)
+    *_, last = running_perplexity(model.with_adapter(adapter), windows)
     return last
 
 
@@ -55,18 +58,19 @@ def cut_windows(
     return windows
 
 
-def running_perplexity(model: Model, windows: np.ndarray, adapter: Adapter | None) -> Iterator[float]:
+def running_perplexity(model: Model, windows: np.ndarray) -> Iterator[float]:
     """The perplexity so far, after each window."""
-    decoder, context = Decoder(model, adapter=adapter), windows.shape[1]
-    total, count = 0.0, 0
+    decoder, context = Decoder(model), windows.shape[1]
+    head, total, count = replace(model, layers=(), hooks={}), 0.0, 0
     for window in windows:
-        labels = np.full(context + CHUNK, -1, np.int32)
-        labels[context // 2 : context - 1] = window[context // 2 + 1 :]
-        decoder.rewind(0, 0)
-        for index, hidden in enumerate(decoder.read(0, window[:-1].tolist())):
-            wanted = labels[index * CHUNK : (index + 1) * CHUNK]
+        labels = np.where(np.arange(context - 1) >= context // 2, window[1:], -1)
+        decoder.rewind(0)
+        decoder.make_room(context)
+        for hidden in decoder.read([window[:-1].tolist()]):
+            wanted, labels = np.split(labels, [hidden.shape[1]])
+            wanted = np.pad(wanted, (0, hidden.shape[1] - len(wanted)), constant_values=-1)
             if scored := int((wanted >= 0).sum()):
-                total += scored * float(_mean_loss(settings_of(model), model, adapter, hidden, wanted))
+                total += scored * float(_mean_loss(mode_of(model), head, hidden, wanted))
                 count += scored
         if math.isnan(total):
             raise ValueError(DAMAGED)
@@ -74,5 +78,5 @@ def running_perplexity(model: Model, windows: np.ndarray, adapter: Adapter | Non
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _mean_loss(_: Settings, model: Model, adapter: Adapter | None, hidden: Array, labels: Array) -> Array:
-    return ops.cross_entropy(model.logits(hidden[0], adapter), labels)
+def _mean_loss(_: Mode, model: Model, hidden: Array, labels: Array) -> Array:
+    return ops.cross_entropy(model.logits(hidden[0]), labels)

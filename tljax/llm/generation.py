@@ -1,44 +1,110 @@
 """Text from a model: at once, as a stream, or as a chat."""
 
+import operator
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, overload
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
 
 from tljax.llm.decoding import Decoder
 from tljax.llm.model.config import Config
 from tljax.llm.model.low_rank import Adapter
+from tljax.llm.model.sampling import Sampler
 from tljax.llm.model.transformer import Model
-from tljax.llm.sampling import Sampling
 from tljax.llm.text import Tokenizer
 from tljax.llm.text.template import shared_length
 
+# Text, a list of messages, or token ids.
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | np.ndarray | Array
+
+DAMAGED = "the model gave NaN logits: its file or its adapter is damaged"
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The settings of `generate`, `stream` and `Chat`."""
+
+    max_tokens: int = 256
+    temp: float = 0.8
+    top_p: float = 0.95
+    top_k: int = 40
+    min_p: float = 0.05
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name in ("max_tokens", "top_k", "seed"):
+            if not 0 <= operator.index(getattr(self, name)) < 2**32:
+                raise ValueError(f"{name} must be from 0 to {2**32 - 1}, got {getattr(self, name)}")
+        self.sampler()
+
+    def sampler(self) -> Sampler:
+        return Sampler.of(float(self.temp), self.top_k, float(self.top_p), float(self.min_p))
+
 
 @overload
-def generate(model: Model, tokenizer: Tokenizer, prompt: str, **options: Any) -> str: ...
+def generate(
+    model: Model,
+    tokenizer: Tokenizer,
+    prompt: str | Sequence[Mapping[str, Any]] | Sequence[int],
+    **options: Any,
+) -> str: ...  # type: ignore[overload-overlap]
 @overload
-def generate(model: Model, tokenizer: Tokenizer, prompt: list[str], **options: Any) -> list[str]: ...
-def generate(model: Model, tokenizer: Tokenizer, prompt: str | list[str], **options: Any) -> str | list[str]:
+def generate(model: Model, tokenizer: Tokenizer, prompt: Sequence[Prompt], **options: Any) -> list[str]: ...
+def generate(  # type: ignore[misc]
+    model: Model,
+    tokenizer: Tokenizer,
+    prompt: Prompt | Sequence[Prompt],
+    *,
+    raw: bool = False,
+    adapter: Adapter | None = None,
+    max_tokens: int = Sampling.max_tokens,
+    temp: float = Sampling.temp,
+    top_p: float = Sampling.top_p,
+    top_k: int = Sampling.top_k,
+    min_p: float = Sampling.min_p,
+    seed: int = Sampling.seed,
+) -> str | list[str]:
     """The answer to a prompt, or to each of a list of prompts, which are decoded together.
 
-    A prompt is a user's message in the file's chat template. With `raw=True`, or if the file has no template,
-    it is text to continue. The other options are `adapter`, `max_tokens=256`, `temp=0.8` (0 is greedy),
-    `top_p=0.95`, `top_k=40` (0 is no limit) and `seed=0`. An answer also ends where the context is full.
+    A prompt is a user's message, a list of `{"role", "content"}` messages, or token ids. With `raw`, or if
+    the file has no chat template, a string is text to continue. As in llama.cpp, `top_k` (0 is no limit),
+    `top_p` and `min_p` apply before `temp` (0 is greedy). An answer also ends where the context is full.
     """
-    prompts = [prompt] if isinstance(prompt, str) else list(prompt)
+    sampling, (prompts, is_batch) = Sampling(max_tokens, temp, top_p, top_k, min_p, seed), _listed(prompt)
     answers = [""] * len(prompts)
-    for index, piece in _answer(model, tokenizer, prompts, **options):
+    for index, piece in _answer(model.with_adapter(adapter), tokenizer, prompts, raw, sampling):
         answers[index] += piece
-    return answers[0] if isinstance(prompt, str) else answers
+    return answers if is_batch else answers[0]
 
 
-def stream(model: Model, tokenizer: Tokenizer, prompt: str, **options: Any) -> Iterator[str]:
+def stream(
+    model: Model,
+    tokenizer: Tokenizer,
+    prompt: Prompt,
+    *,
+    raw: bool = False,
+    adapter: Adapter | None = None,
+    max_tokens: int = Sampling.max_tokens,
+    temp: float = Sampling.temp,
+    top_p: float = Sampling.top_p,
+    top_k: int = Sampling.top_k,
+    min_p: float = Sampling.min_p,
+    seed: int = Sampling.seed,
+) -> Iterator[str]:
     """`generate` for one prompt, in pieces as they come. No piece ends inside a character."""
-    return (piece for _, piece in _answer(model, tokenizer, [prompt], **options))
+    sampling = Sampling(max_tokens, temp, top_p, top_k, min_p, seed)
+    return (piece for _, piece in _answer(model.with_adapter(adapter), tokenizer, [prompt], raw, sampling))
 
 
 class Chat:
-    """A conversation that keeps its cache between turns. It takes `generate`'s options, but for `raw`.
+    """A conversation that keeps its cache between turns. The settings are `generate`'s.
 
-    `messages` is the list of `{"role", "content"}` so far, which you may edit.
+    `messages` is the list of `{"role", "content"}` so far, which you may give at the start, and edit.
     """
 
     def __init__(
@@ -47,21 +113,34 @@ class Chat:
         tokenizer: Tokenizer,
         *,
         system: str | None = None,
+        messages: Sequence[Mapping[str, Any]] = (),
         adapter: Adapter | None = None,
-        **options: Any,
+        max_tokens: int = Sampling.max_tokens,
+        temp: float = Sampling.temp,
+        top_p: float = Sampling.top_p,
+        top_k: int = Sampling.top_k,
+        min_p: float = Sampling.min_p,
+        seed: int = Sampling.seed,
     ) -> None:
-        self.messages = [] if system is None else [{"role": "system", "content": system}]
-        self._tokenizer, self._sampling = tokenizer, Sampling(**options)
-        self._decoder = Decoder(model, adapter=adapter)
+        self.messages = [{"role": "system", "content": system}] if system is not None else []
+        self.messages += map(dict, messages)
+        self._tokenizer, self._sampling = tokenizer, Sampling(max_tokens, temp, top_p, top_k, min_p, seed)
+        self._decoder = Decoder(model.with_adapter(adapter))
         self._reply: dict[str, str] = {}
 
     def stream(self, message: str) -> Iterator[str]:
         """The reply to `message`, in pieces. A message that does not fit is refused and changes nothing."""
-        asked = [*self.messages, {"role": "user", "content": message}]
-        ids = encode_prompt(self._decoder.model.config, self._tokenizer, asked)
+        asked, decoder = [*self.messages, {"role": "user", "content": message}], self._decoder
+        ids = encode_prompt(decoder.model.config, self._tokenizer, asked)
+        # The next turn's prompt repeats this much, even if the template then rewrites the reply.
+        lasting = shared_length(ids[:-1], self._tokenizer.encode_chat(asked, add_generation_prompt=False))
         reply = {"role": "assistant", "content": ""}
         self.messages, self._reply = [*asked, reply], reply
-        for _, piece in _continue(self._decoder, self._tokenizer, [ids], self._sampling, raw=False):
+        decoder.rewind(shared_length(decoder.tokens[0], ids[:-1]))
+        if decoder.overwritten_layers():
+            decoder.prefill([ids[len(decoder.tokens[0]) : lasting]])
+            decoder.mark()
+        for _, piece in _continue(decoder, self._tokenizer, [ids], self._sampling, [False]):
             reply["content"] += piece
             yield piece
             if self._reply is not reply:  # A later turn has taken over the cache.
@@ -72,20 +151,27 @@ class Chat:
         return "".join(self.stream(message))
 
 
-def encode_prompt(
-    config: Config, tokenizer: Tokenizer, prompt: str | Sequence[Mapping[str, str]], raw: bool = False
-) -> list[int]:
-    """The ids of a prompt or a conversation, if they leave room for an answer."""
-    if not isinstance(prompt, str):
+def encode_prompt(config: Config, tokenizer: Tokenizer, prompt: Any, raw: bool = False) -> list[int]:
+    """The ids of a prompt, if they leave room for an answer."""
+    if isinstance(prompt, str):
+        as_text = raw or not tokenizer.has_chat_template
+        ids = (
+            tokenizer.encode(prompt, special=raw)
+            if as_text
+            else tokenizer.encode_chat([{"role": "user", "content": prompt}])
+        )
+    elif _holds(prompt, Mapping):
         ids = tokenizer.encode_chat(prompt)
-    elif raw or not tokenizer.has_chat_template:
-        ids = tokenizer.encode(prompt, special=raw)
+    elif _holds(prompt := _plain(prompt), Integral):
+        ids = _checked_ids(config, prompt)
     else:
-        ids = tokenizer.encode_chat([{"role": "user", "content": prompt}])
+        raise TypeError(
+            f"a prompt is a string, a list of messages or a list of token ids, got {prompt!r:.60}"
+        )
     if not ids:
         raise ValueError("the prompt is empty, and this model has no BOS token to start from")
     if len(ids) >= config.context_length:
-        what = "prompt" if isinstance(prompt, str) else "conversation"
+        what = "conversation" if _holds(prompt, Mapping) else "prompt"
         raise ValueError(
             f"the {what} is {len(ids):,} tokens long, which leaves no room in the model's context "
             f"of {config.context_length:,}"
@@ -93,47 +179,76 @@ def encode_prompt(
     return ids
 
 
+def _plain(prompt: Any) -> Any:
+    return prompt.tolist() if isinstance(prompt, np.ndarray | Array) else prompt
+
+
+def _holds(items: Any, kind: type) -> bool:
+    return isinstance(items, list | tuple) and bool(items) and all(isinstance(item, kind) for item in items)
+
+
+def _listed(prompt: Any) -> tuple[list[Any], bool]:
+    """The prompts, and whether they came as a batch."""
+    prompt = _plain(prompt)
+    if isinstance(prompt, str | bytes | Mapping) or not hasattr(prompt, "__iter__"):
+        return [prompt], False
+    items = list(prompt)
+    return ([items], False) if _holds(items, Mapping) or _holds(items, Integral) else (items, True)
+
+
+def _checked_ids(config: Config, ids: Sequence[int]) -> list[int]:
+    """Without their padding."""
+    real = [int(token) for token in ids if token >= 0]
+    if max(real, default=0) >= config.vocab_size:
+        raise ValueError(f"the token id {max(real):,} is outside the vocabulary of {config.vocab_size:,}")
+    return real
+
+
 def _answer(
-    model: Model,
-    tokenizer: Tokenizer,
-    prompts: list[str],
-    raw: bool = False,
-    adapter: Adapter | None = None,
-    **options: Any,
+    model: Model, tokenizer: Tokenizer, prompts: list[Any], raw: bool, sampling: Sampling
 ) -> Iterator[tuple[int, str]]:
-    sampling = Sampling(**options)
-    for prompt in prompts:
-        if not isinstance(prompt, str):
-            raise TypeError(f"a prompt is a string, got {type(prompt).__name__}; for a conversation use Chat")
     ids = [encode_prompt(model.config, tokenizer, prompt, raw) for prompt in prompts]
-    if not ids:
-        return iter(())
-    decoder = Decoder(model, len(ids), adapter)
-    return _continue(decoder, tokenizer, ids, sampling, raw or not tokenizer.has_chat_template)
+    as_text = raw or not tokenizer.has_chat_template
+    continues = [as_text if isinstance(prompt, str) else not _holds(prompt, Mapping) for prompt in prompts]
+    return _continue(Decoder(model, len(ids)), tokenizer, ids, sampling, continues) if ids else iter(())
 
 
 def _continue(
-    decoder: Decoder, tokenizer: Tokenizer, prompts: list[list[int]], sampling: Sampling, raw: bool
+    decoder: Decoder,
+    tokenizer: Tokenizer,
+    prompts: list[list[int]],
+    sampling: Sampling,
+    continues: list[bool],
 ) -> Iterator[tuple[int, str]]:
-    """Pieces of text, each with the index of the prompt that it continues."""
-    for slot, prompt in enumerate(prompts):
-        decoder.rewind(slot, shared_length(decoder.tokens[slot], prompt[:-1]))
-        for _ in decoder.read(slot, prompt[len(decoder.tokens[slot]) : -1]):
-            pass
-    streams = {slot: tokenizer.stream(continues=raw) for slot in range(len(prompts))}
-    tokens = [prompt[-1] for prompt in prompts]
+    """Pieces of text, each with the index of its prompt. The decoder holds a prefix of each prompt."""
+    decoder.prefill([prompt[len(held) : -1] for prompt, held in zip(prompts, decoder.tokens, strict=True)])
+    streams = {row: tokenizer.stream(continues=flag) for row, flag in enumerate(continues)}
+    tokens, sampler = [prompt[-1] for prompt in prompts], jax.device_put(sampling.sampler())
     for count in range(1, sampling.max_tokens + 1):
-        tokens = sampling.choose(decoder.step(tokens), [len(held) for held in decoder.tokens])
-        for slot, token in enumerate(tokens):
-            if slot not in streams:
-                decoder.rewind(slot, 0)  # A finished sequence idles at position 0.
-                continue
-            stopped = token in tokenizer.stop_ids
-            piece = "" if stopped else streams[slot].push(token)
-            full = len(decoder.tokens[slot]) + 1 >= decoder.model.config.context_length
+        logits = decoder.step([token if row in streams else -1 for row, token in enumerate(tokens)])
+        tokens = _draw(
+            sampler, logits, np.array([sampling.seed, *map(len, decoder.tokens)], np.uint32)
+        ).tolist()
+        for row in list(streams):
+            if tokens[row] < 0:
+                raise ValueError(DAMAGED)
+            stopped = tokens[row] in tokenizer.stop_ids
+            piece = "" if stopped else streams[row].push(tokens[row])
+            full = len(decoder.tokens[row]) + 1 >= decoder.model.config.context_length
             if stopped or full or count == sampling.max_tokens:
-                piece += streams.pop(slot).flush()
+                piece += streams.pop(row).flush()
             if piece:
-                yield slot, piece
+                yield row, piece
         if not streams:
             return
+
+
+@jax.jit
+def _draw(sampler: Sampler, logits: Array, counters: Array) -> Array:
+    """A token for each row, or -1 for NaN. It depends on the seed, the row and its position alone."""
+
+    def draw(row: Array, index: Array, position: Array) -> Array:
+        key = jax.random.fold_in(jax.random.fold_in(jax.random.key(counters[0]), index), position)
+        return jnp.where(jnp.isnan(row).any(), -1, sampler.draw(row, key))
+
+    return jax.vmap(draw)(logits, jnp.arange(len(logits), dtype=np.uint32), counters[1:])

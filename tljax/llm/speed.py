@@ -9,27 +9,29 @@ from tljax.llm.decoding import Decoder
 
 def fill(decoder: Decoder, length: int) -> None:
     """Empty every sequence's cache, and give it `length` tokens."""
-    for slot in range(len(decoder.tokens)):
-        decoder.rewind(slot, 0)
-        for _ in decoder.read(slot, _random_tokens(decoder, length)):
-            pass
+    _read(decoder, length)
+    decoder.mark()
 
 
 def prompt_speed(decoder: Decoder, length: int) -> float:
     """From an empty cache to the logits that follow a prompt."""
     start = time.perf_counter()
-    fill(decoder, length - 1)
+    _read(decoder, length - 1)
     _step(decoder, 1)
     return length * len(decoder.tokens) / (time.perf_counter() - start)
 
 
 def decode_speed(decoder: Decoder, count: int, depth: int = 0) -> float:
     """Of `count` steps, taken after the first `depth` tokens that the cache holds."""
-    for slot in range(len(decoder.tokens)):
-        decoder.rewind(slot, depth)
+    decoder.rewind(depth)
     start = time.perf_counter()
     _step(decoder, count)
     return count * len(decoder.tokens) / (time.perf_counter() - start)
+
+
+def _read(decoder: Decoder, length: int) -> None:
+    decoder.rewind(0)
+    decoder.prefill([_random_tokens(decoder, length)] * len(decoder.tokens))
 
 
 def _step(decoder: Decoder, count: int) -> None:

@@ -9,7 +9,7 @@ from tests.llm.refusals import refused
 from tests.llm.tiny_checkpoints import checkpoint_weights, write_checkpoint
 from tests.llm.tiny_models import ARCHITECTURES, tiny_model, write_tiny_model
 from tljax.llm.files import open_model, write_gguf
-from tljax.llm.model.config import Config
+from tljax.llm.model.config import Config, Window
 
 LLAMA3 = {
     "factor": 8.0,
@@ -67,16 +67,25 @@ def test_llama3_scaling_becomes_a_factor_for_each_frequency(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("settings", "length"),
+    ("settings", "window"),
     [
-        ({"model_type": "mistral", "sliding_window": 100}, 100),
-        ({"model_type": "mistral", "sliding_window": None}, 256),
-        ({"model_type": "qwen2", "sliding_window": 100, "use_sliding_window": False}, 256),
-        ({"model_type": "qwen2", "sliding_window": 100, "use_sliding_window": True}, 100),
+        ({"model_type": "mistral", "sliding_window": 100}, Window(100, (True, True))),
+        ({"model_type": "mistral", "sliding_window": None}, None),
+        ({"model_type": "qwen2", "sliding_window": 100, "use_sliding_window": False}, None),
+        (
+            {
+                "model_type": "qwen2",
+                "sliding_window": 100,
+                "use_sliding_window": True,
+                "max_window_layers": 1,
+            },
+            Window(100, (False, True)),
+        ),
     ],
 )
-def test_context_ends_at_a_sliding_window(tmp_path, settings, length):
-    assert Config.from_file(open_model(write_checkpoint(tmp_path, **settings))).context_length == length
+def test_the_context_goes_past_a_sliding_window(tmp_path, settings, window):
+    config = Config.from_file(open_model(write_checkpoint(tmp_path, **settings)))
+    assert (config.window, config.context_length) == (window, 256)
 
 
 def test_json_with_a_bom_and_crlf_and_stored_rope_frequencies(tmp_path):
@@ -89,12 +98,14 @@ def test_json_with_a_bom_and_crlf_and_stored_rope_frequencies(tmp_path):
 
 
 BAD_SETTINGS = {
-    "architecture 'gemma3' is not supported": {"model_type": "gemma3"},
+    "architecture 'mamba' is not supported": {"model_type": "mamba"},
     "quantization_config": {"quantization_config": {"quant_method": "gptq"}},
     "hidden_act = 'gelu'": {"hidden_act": "gelu"},
     "partial_rotary_factor = 0.5": {"partial_rotary_factor": 0.5},
     "partial_rotary_factor = 0.25": {"rope_parameters": {"partial_rotary_factor": 0.25}},
-    "rope scaling 'yarn'": {"rope_scaling": {"rope_type": "yarn", "factor": 4}},
+    "norm_topk_prob = False": {"model_type": "qwen3_moe"},
+    "layer type 'chunked_attention'": {"model_type": "gemma3_text", "layer_types": ["chunked_attention"] * 2},
+    "no_rope_layers other than": {"model_type": "smollm3", "no_rope_layers": [0, 1]},
     "rope scaling 'dynamic'": {"rope_scaling": {"type": "dynamic", "factor": 4}},
     "rope setting 'mrope_section'": {"rope_scaling": {"mrope_section": [2, 3, 3]}},
     "high_freq_factor over low": {"rope_scaling": {"type": "llama3", **LLAMA3, "high_freq_factor": 1}},

@@ -11,7 +11,7 @@ from tests.llm.lora.runs import assert_trees_close, random_adapter
 from tests.llm.tiny_models import VOCAB_SIZE
 from tljax import QTensor, ops
 from tljax.llm import lora
-from tljax.llm.model import causal_attention
+from tljax.llm.model import sequence_attention
 
 RANDOM = np.random.default_rng(0)
 # 177 labels make three chunks for the head: a full one, a part of one, and one that is skipped.
@@ -97,15 +97,20 @@ def test_gradient_with_respect_to_input_embeddings(model, adapter):
     assert gradient[:4].all() and not gradient[4:].any()
 
 
-def test_long_attention_equals_the_op_in_both_passes():
-    seq = causal_attention.SHORT + 3
+@pytest.mark.parametrize("window", [0, 100])
+def test_long_attention_equals_the_op_in_both_passes(window):
+    seq = sequence_attention.SHORT + 3
+    visible = np.tri(seq, dtype=bool) & ~np.tri(seq, k=-(window or seq), dtype=bool)
     q, k, v, g = (RANDOM.standard_normal((2, seq, heads, 4), np.float32) for heads in (4, 2, 2, 4))
 
     def both_passes(attend, q, k, v, g):
         out, pull_back = jax.vjp(attend, q, k, v)
         return out, pull_back(g)
 
-    attends = (causal_attention.causal_attention, functools.partial(ops.attention, causal=True))
+    attends = (
+        functools.partial(sequence_attention.causal_attention, scale=0.4, window=window),
+        lambda q, k, v: ops.attention(q, k, v, visible, scale=0.4),
+    )
     assert_trees_close(*(jax.jit(both_passes, static_argnums=0)(f, q, k, v, g) for f in attends), 1e-5)
 
 
@@ -122,8 +127,10 @@ def test_the_logits_never_exist_whole(model):
     assert scratch_bytes(model, 1, 128, False, vocab=50_000) < 0.25 * (8 * 128 * 50_000 * 4)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("seq", "remat", "streams"), [(256, False, 9), (256, True, 2), (1024, True, 2)])
+@pytest.mark.parametrize(
+    ("seq", "remat", "streams"),
+    [(256, False, 9), (256, True, 2), pytest.param(1024, True, 2, marks=pytest.mark.slow)],
+)
 def test_what_each_further_layer_keeps(model, seq, remat, streams):
     """In units of the residual stream: this model's products come to 6, and its scores to 16 or more."""
     few, many = (scratch_bytes(model, layers, seq, remat) for layers in (2, 6))

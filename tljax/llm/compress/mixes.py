@@ -1,15 +1,17 @@
 """The named mixes of block formats, which give each matrix the type that llama-quantize gives it."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from tljax.llm.files import ModelFile, Tensor
 from tljax.llm.model.config import Config
 from tljax.quant.formats import FORMATS
 
-__all__ = ["MIXES", "Mix", "find_mix", "matrix_type"]
+__all__ = ["MIXES", "Mix", "find_mix", "tensor_types"]
 
-# From a layer's number and the model to a type, or to None for the mix's usual one.
-_Rule = Callable[[int, Config], str | None]
+# From a tensor's place among those of its role, their count and the model, to a type or None for the usual.
+_Rule = Callable[[int, int, Config], str | None]
 
 
 @dataclass(frozen=True)
@@ -20,25 +22,29 @@ class Mix:
 
 
 def _always(type: str) -> _Rule:
-    return lambda layer, config: type
+    return lambda place, total, config: type
 
 
 def _first(count: int, type: str, otherwise: str | None = None) -> _Rule:
-    return lambda layer, config: type if layer < count else otherwise
+    return lambda place, total, config: type if place < count else otherwise
 
 
 def _first_part(parts: int, type: str, otherwise: str | None = None) -> _Rule:
-    return lambda layer, config: type if layer < config.layers // parts else otherwise
+    return lambda place, total, config: type if place < total // parts else otherwise
 
 
 def _if_heads_share_values(type: str, otherwise: str | None = None) -> _Rule:
-    return lambda layer, config: type if config.heads // config.kv_heads >= 4 else otherwise
+    def rule(place: int, total: int, config: Config) -> str | None:
+        kv_heads = config.layer_kv_heads[0] if config.layer_kv_heads else config.kv_heads
+        return type if config.heads // kv_heads >= 4 else otherwise
+
+    return rule
 
 
-def _boosted(layer: int, config: Config) -> str | None:
+def _boosted(place: int, total: int, config: Config) -> str | None:
     """Q6_K in the first and last eighths of the model, and in every third layer between."""
-    start, end = config.layers // 8, 7 * config.layers // 8
-    return "Q6_K" if not start <= layer < end or (layer - start) % 3 == 2 else None
+    start, end = total // 8, 7 * total // 8
+    return "Q6_K" if not start <= place < end or (place - start) % 3 == 2 else None
 
 
 _MEDIUM = {"attn_v": _boosted, "ffn_down": _boosted}
@@ -76,6 +82,15 @@ MIXES = {
     "F32": Mix(0, "F32"),
 }
 _ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
+# Tensors that are treated as another.
+_ROLES = {
+    "attn_qkv": "attn_v",
+    "attn_qkv_gate": "attn_v",
+    "ffn_down_exps": "ffn_down",
+    "ffn_down_shexp": "ffn_down",
+}
+# With exactly eight experts, as Mixtral has, attention is so small a share that it gets more bits.
+_BESIDE_EIGHT_EXPERTS = ("Q2_K", "Q3_K_S", "Q3_K_M", "Q4_K_S", "Q4_K_M", "IQ4_NL", "IQ4_XS")
 # For rows that are no multiple of 256 values.
 _SMALLER_BLOCKS = {
     "Q2_K": "Q4_0",
@@ -95,23 +110,51 @@ def find_mix(name: str) -> Mix:
     return mix
 
 
-def matrix_type(mix: Mix, name: str, row_length: int, config: Config, tied: bool) -> str:
-    """The format of the matrix `name`, in a model whose embedding is `tied` to its output or not."""
-    if FORMATS[mix.usual].is_float:
-        return mix.usual
-    wanted = _wanted_type(mix, name, config, tied)
-    options = wanted, _SMALLER_BLOCKS.get(wanted, wanted), "F16"
-    return next(type for type in options if row_length % FORMATS[type].block_size == 0)
+def tensor_types(mix: Mix, file: ModelFile, config: Config) -> dict[str, str]:
+    """The format of each of the model's tensors."""
+    values = sorted((name for name in file.tensors if _role(name) == "attn_v"), key=_layer)
+    blocks = file.setting(f"{config.architecture}.block_count", int)
+
+    def type_of(tensor: Tensor) -> str:
+        role, row_length = _role(tensor.name), tensor.shape[-1]
+        if math.prod(tensor.shape[:-1]) == 1 or role in ("ffn_gate_inp", "ssm_conv1d"):
+            return "F32"
+        if FORMATS[mix.usual].is_float:
+            return mix.usual
+        if role == "per_layer_model_proj":
+            return tensor.type
+        if role == "output" or (role.endswith("token_embd") and "output.weight" not in file.tensors):
+            wanted = "Q8_0" if mix.usual == "Q8_0" else "Q6_K"
+        else:
+            place = (
+                (values.index(tensor.name), len(values))
+                if role == "attn_v"
+                else (_layer(tensor.name), blocks)
+            )
+            wanted = _wanted_type(mix, role, *place, config)
+        options = wanted, _SMALLER_BLOCKS.get(wanted, wanted), "F16"
+        return next(type for type in options if row_length % FORMATS[type].block_size == 0)
+
+    return {name: type_of(tensor) for name, tensor in file.tensors.items()}
 
 
-def _wanted_type(mix: Mix, name: str, config: Config, tied: bool) -> str:
-    if name == ("token_embd.weight" if tied else "output.weight"):
-        return "Q8_0" if mix.usual == "Q8_0" else "Q6_K"
-    if not name.startswith("blk."):
-        return mix.usual
-    _, layer, role, _ = name.split(".")
+def _role(name: str) -> str:
+    stem = name.split(".")[2 if name.startswith("blk.") else 0]
+    return "" if name.endswith(".bias") else _ROLES.get(stem, stem)
+
+
+def _layer(name: str) -> int:
+    return int(name.split(".")[1]) if name.startswith("blk.") else 0
+
+
+def _wanted_type(mix: Mix, role: str, place: int, total: int, config: Config) -> str:
+    if config.experts and config.experts.count == 8:
+        if role in ("attn_k", "attn_v"):
+            return "Q8_0"
+        if role == "attn_output":
+            return "Q5_K" if any(MIXES[name] is mix for name in _BESIDE_EIGHT_EXPERTS) else mix.usual
     rule = mix.exceptions.get(role)
-    wanted = (rule and rule(int(layer), config)) or mix.usual
+    wanted = (rule and rule(place, total, config)) or mix.usual
     return "Q5_K" if role == "attn_v" and wanted in ("Q3_K", "Q4_K") and _is_70b(config) else wanted
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tljax._extras import require
-from tljax.llm.compress.mixes import find_mix, matrix_type
+from tljax.llm.compress.mixes import find_mix, tensor_types
 from tljax.llm.files import ModelFile, Tensor, open_model, write_gguf
 from tljax.llm.files.model_file import FLOAT_DTYPES
 from tljax.llm.files.reader import shard_names
@@ -36,20 +36,15 @@ def quantize_file(
     mix, out = find_mix(type), Path(os.path.expanduser(out))
     file = open_model(source)
     _check_source(file, out)
-    config, tied = Config.from_file(file), "output.weight" not in file.tensors
+    types = tensor_types(mix, file, Config.from_file(file))
     metadata = file.metadata | {
         "general.file_type": mix.file_type,
         "general.quantization_version": _QUANTIZATION_VERSION,
     }
     metadata.pop("general.alignment", None)  # llama.cpp reads only some; the default suits every reader
 
-    def type_of(tensor: Tensor) -> str:
-        if len(tensor.shape) == 1:
-            return "F32"
-        return matrix_type(mix, tensor.name, tensor.shape[-1], config, tied)
-
     with _progress_bar(sum(tensor.nbytes for tensor in file.tensors.values()), progress) as advance:
-        write_gguf(out, metadata, [_converted(t, type_of(t), advance) for t in file.tensors.values()])
+        write_gguf(out, metadata, [_converted(t, types[t.name], advance) for t in file.tensors.values()])
 
 
 def _check_source(file: ModelFile, out: Path) -> None:

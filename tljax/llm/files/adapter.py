@@ -25,7 +25,7 @@ def save(path: str | os.PathLike[str], adapter: Adapter, model: Model) -> None:
         raise ValueError("the adapter is empty, so there is nothing to save")
     check_adapter(adapter, targets_of(model))
     # The file has one alpha. Where that cannot serve, an alpha of 0 means a scale of 1, and b takes the rest.
-    alphas = {update.scale * len(update.a) for update in adapter.values()}
+    alphas = {update.scale * update.b.shape[-1] for update in adapter.values()}
     alpha = float(alphas.pop()) if len(alphas) == 1 else 0.0
     tensors = []
     for name, update in sorted(adapter.items()):
@@ -88,7 +88,7 @@ def _updated_weights(file: ModelFile) -> list[str]:
     names = set()
     for tensor in file.tensors.values():
         match = _FACTOR_NAME.fullmatch(tensor.name)
-        if match is None or len(tensor.shape) != 2 or 0 in tensor.shape:
+        if match is None or len(tensor.shape) not in (2, 3) or 0 in tensor.shape:
             raise ValueError(f"the tensor {shown(tensor.name)} is not a matrix NAME.weight.lora_a or lora_b")
         names.add(match[1])
     if not names:
@@ -100,7 +100,7 @@ def _read_update(file: ModelFile, name: str, alpha: float) -> LowRank:
     a, b = (_read_factor(file, f"{name}.weight.lora_{factor}") for factor in "ab")
     _check_finite(name, a, b)
     factors = _flip_embedding(name, a), b
-    return LowRank(*factors, alpha / b.shape[1] if alpha else 1.0)  # type: ignore[arg-type]
+    return LowRank(*factors, alpha / b.shape[-1] if alpha else 1.0)  # type: ignore[arg-type]
 
 
 def _read_factor(file: ModelFile, name: str) -> np.ndarray:

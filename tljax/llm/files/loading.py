@@ -1,14 +1,16 @@
 """From a model file to a Model."""
 
 import os
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import jax
 
-from tljax.llm.files import ModelFile, open_model
+from tljax.llm.files import ModelFile, Tensor, open_model
+from tljax.llm.files.inventory import ROPE_FACTORS, read_factors
 from tljax.llm.model.config import Config
-from tljax.llm.model.transformer import Model
+from tljax.llm.model.tensors import model_slots
+from tljax.llm.model.transformer import Model, fields_from
 from tljax.llm.text import Tokenizer
 from tljax.quant import QTensor, memory
 from tljax.quant.matmul import check_activations
@@ -30,31 +32,28 @@ def load(source: str | os.PathLike[str], activations: str = "f32") -> tuple[Mode
 
 
 def read_model(file: ModelFile, config: Config, activations: str) -> Model:
-    vectors = {name: tensor.to_array() for name, tensor in file.tensors.items() if len(tensor.shape) == 1}
-    tensors: dict[str, Any] = jax.device_put(vectors) | _read_matrices(file)
-
-    def with_prefix(prefix: str) -> dict[str, Any]:
-        return {
-            name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)
-        }
-
+    slots = {name: slot for name, slot in model_slots(config, file.tensors).items() if name in file.tensors}
+    dense = {
+        name: file.tensors[name].to_array().reshape(slot.shape)
+        for name, slot in slots.items()
+        if not slot.is_matrix
+    }
+    matrices = _read_matrices({name: file.tensors[name] for name, slot in slots.items() if slot.is_matrix})
     return Model(
-        embedding=tensors["token_embd.weight"],
-        layers=tuple(with_prefix(f"blk.{index}.") for index in range(config.layers)),
-        norm=tensors["output_norm.weight"],
-        head=tensors.get("output.weight"),
-        rope_factors=tuple(vectors["rope_freqs.weight"].tolist()) if "rope_freqs.weight" in vectors else None,
+        **fields_from(jax.device_put(dense) | matrices, config.layers),
+        rope_factors=read_factors(file, ROPE_FACTORS, config) if ROPE_FACTORS in file.tensors else None,
         config=config,
         activations=activations,
     )
 
 
-def _read_matrices(file: ModelFile) -> dict[str, QTensor]:
-    specs = {name: make_spec(t.type, t.shape) for name, t in file.tensors.items() if len(t.shape) == 2}
-    rooms = dict(zip(specs, memory.reserve([spec.tiles_shape for spec in specs.values()]), strict=True))
+def _read_matrices(tensors: Mapping[str, Tensor]) -> dict[str, QTensor]:
+    specs = {name: make_spec(tensor.type, tensor.shape) for name, tensor in tensors.items()}
+    shapes = [(*tensors[name].shape[:-2], *spec.tiles_shape) for name, spec in specs.items()]
+    rooms = dict(zip(specs, memory.reserve(shapes), strict=True))
 
     def read(name: str) -> None:
-        repack_into(rooms[name], file.tensors[name].read(), specs[name])
+        repack_into(rooms[name], tensors[name].read(), specs[name])
 
     # The largest go first, while the rest of the model takes no memory yet.
     with ThreadPoolExecutor(_READERS) as readers:

@@ -3,14 +3,16 @@
 import math
 from collections import defaultdict
 
+import jax
+
 from tljax.llm.files import ModelFile, Tensor
+from tljax.llm.model.cache import cache_dtype, state_types
 from tljax.llm.model.config import Config
 from tljax.llm.text import Tokenizer
 
 __all__ = ["describe"]
 
 _TYPICAL_CONTEXT = 4096
-_CACHE_VALUE_BYTES = 2  # float16
 
 
 def describe(file: ModelFile) -> str:
@@ -28,6 +30,7 @@ def describe(file: ModelFile) -> str:
         "attention": [
             f"{config.heads} heads of size {config.head_dim}, {config.kv_heads} for keys and values"
         ],
+        **_further_parts(config),
         "rope": [_rope(config, file)],
         "context": [f"{config.context_length:,} tokens"],
         "tokenizer": [_tokenizer(config, file)],
@@ -45,10 +48,32 @@ def _parameters(tensors: list[Tensor]) -> int:
     return sum(math.prod(tensor.shape) for tensor in tensors)
 
 
+def _further_parts(config: Config) -> dict[str, list[str]]:
+    rows = {}
+    if window := config.window:
+        rows["window"] = [f"{window.size:,} tokens, in {sum(window.layers)} layers"]
+    if recurrence := config.recurrence:
+        rows["recurrent"] = [
+            f"{sum(recurrence.layers)} layers, {recurrence.value_heads} heads of size {recurrence.head_dim}"
+        ]
+    if experts := config.experts:
+        shared = f", and a shared one of width {experts.shared_width}" if experts.shared_width else ""
+        rows["experts"] = [
+            f"{experts.used} of {experts.count} for each token, of width {experts.width}{shared}"
+        ]
+    return rows
+
+
 def _rope(config: Config, file: ModelFile) -> str:
-    linear = f", linear scaling by {1 / config.rope_scale:g}" if config.rope_scale != 1 else ""
+    kind = "YaRN" if config.yarn else "linear"
+    scaled = (
+        ", LongRoPE"
+        if config.long_rope
+        else f", {kind} scaling by {1 / config.rope_scale:g}" * (config.rope_scale != 1)
+    )
+    partial = f", on {config.rope_dims} of a head's {config.head_dim}" if config.rope_dims else ""
     factors = ", a factor for each frequency" if "rope_freqs.weight" in file.tensors else ""
-    return f"base {config.rope_base:,.0f}{linear}{factors}"
+    return f"base {config.rope_base:,.0f}{scaled}{factors}{partial}"
 
 
 def _tokenizer(config: Config, file: ModelFile) -> str:
@@ -70,12 +95,18 @@ def _type_mix(tensors: list[Tensor]) -> list[str]:
 
 
 def _memory(config: Config, weights: int) -> list[str]:
-    per_token = 2 * config.layers * config.kv_heads * config.head_dim * _CACHE_VALUE_BYTES
+    """The cache is float16 with int8 activations, and float32 without."""
+
+    def total(length: int, activations: str) -> str:
+        states = jax.tree.leaves(state_types(config, (), length, cache_dtype(activations)))
+        return _size(weights + sum(math.prod(state.shape) * state.dtype.itemsize for state in states))
+
     lengths = sorted({min(_TYPICAL_CONTEXT, config.context_length), config.context_length})
     totals = [
-        f"{_size(weights + length * per_token)} with a cache of {length:,} tokens" for length in lengths
+        f"{total(n, 'int8')} with a cache of {n:,} tokens, or {total(n, 'f32')} with f32 activations"
+        for n in lengths
     ]
-    return [f"{_size(weights)} of weights, and {_size(per_token)} of cache a token", *totals]
+    return [f"{_size(weights)} of weights", *totals]
 
 
 def _size(nbytes: int) -> str:

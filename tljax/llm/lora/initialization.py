@@ -12,6 +12,16 @@ from tljax.llm.model.low_rank import LowRank, Targets
 from tljax.llm.model.transformer import Model, targets_of
 
 LINEAR_LAYERS = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
+# The maps that take the usual ones' place in recurrent layers, in fused files and beside experts.
+_IN_THEIR_PLACE = (
+    "attn_qkv",
+    "attn_gate",
+    "attn_qkv_gate",
+    "ssm_out",
+    "ffn_gate_shexp",
+    "ffn_up_shexp",
+    "ffn_down_shexp",
+)
 MOST_RANK = 1024
 
 
@@ -26,11 +36,13 @@ def init(
 
     Updates are scaled by `alpha / rank`, and `alpha` defaults to twice the rank. A target is a matrix of
     every layer ("attn_q") or of one ("blk.0.attn_q"), or "token_embd" or "output" where those are not tied.
+    The default stands for the large maps of any layer, recurrent ones too. Experts must be named, as in
+    "ffn_down_exps", since each gets an update of its own.
     """
     scale = checked_alpha(rank, alpha) / rank
     chosen = choose_targets(targets_of(model), targets)
     # A token is a one-hot input, so only one column of the embedding's `a` acts at a time.
-    fan_in = {name: 1 if name == "token_embd" else k for name, (_, k) in chosen.items()}
+    fan_in = {name: 1 if name == "token_embd" else shape[-1] for name, shape in chosen.items()}
     return {
         name: _new_update(key, index, fan_in[name] ** -0.5, rank, shape, scale)
         for index, (name, shape) in enumerate(chosen.items())
@@ -39,10 +51,11 @@ def init(
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
 def _new_update(
-    key: Array, index: int, bound: float, rank: int, shape: tuple[int, int], scale: float
+    key: Array, index: int, bound: float, rank: int, shape: tuple[int, ...], scale: float
 ) -> LowRank:
-    a = jax.random.uniform(jax.random.fold_in(key, index), (rank, shape[1]), jnp.float32, -bound, bound)
-    return LowRank(a, jnp.zeros((shape[0], rank), jnp.float32), scale)
+    *stack, n, k = shape
+    a = jax.random.uniform(jax.random.fold_in(key, index), (*stack, rank, k), jnp.float32, -bound, bound)
+    return LowRank(a, jnp.zeros((*stack, n, rank), jnp.float32), scale)
 
 
 def checked_alpha(rank: int, alpha: float | None) -> float:
@@ -56,7 +69,10 @@ def checked_alpha(rank: int, alpha: float | None) -> float:
 def choose_targets(available: Targets, wanted: str | Iterable[str]) -> Targets:
     """The targets that `wanted` names, sorted. Any that llama.cpp could not load is refused."""
     chosen: set[str] = set()
-    for target in [wanted] if isinstance(wanted, str) else wanted:
+    wanted = (wanted,) if isinstance(wanted, str) else tuple(wanted)
+    if wanted == LINEAR_LAYERS:
+        wanted = tuple({name.rpartition(".")[2] for name in available} & {*LINEAR_LAYERS, *_IN_THEIR_PLACE})
+    for target in wanted:
         found = {name for name in available if target in (name, name.rpartition(".")[2])}
         if not found and target in ("token_embd", "output"):
             raise ValueError(

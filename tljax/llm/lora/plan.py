@@ -50,7 +50,7 @@ class Plan:
         self.file = open_model(source)
         self.outputs.check([self.file.path, *files], keep_checkpoint=not (resume or overwrite))
         self.config, tokenizer = Config.from_file(self.file), Tokenizer.from_file(self.file)
-        self.targets = choose_targets(targets_among(self.file.tensors), options.targets)
+        self.targets = choose_targets(targets_among(self.config, self.file.tensors), options.targets)
 
         max_length = min(options.max_length, self.config.context_length)
         datasets = [read(path, tokenizer, max_length, options.columns) for path in files]

@@ -93,8 +93,11 @@ def _release_freed_memory() -> None:
 
 
 def needs_remat(config: Config, tokens: int) -> bool:
-    per_token = 2 * (config.width + config.ffn_width) + (config.heads + 2 * config.kv_heads) * config.head_dim
-    return 4 * per_token * config.layers * tokens > _MOST_KEPT_BYTES
+    """Whether the matmul outputs of so many tokens are too large to keep."""
+    used = config.experts.used if config.experts else 1
+    slots = [slot for block in config.blocks for slot in block.slots(()).values() if slot.is_matrix]
+    per_token = sum(slot.shape[-2] * (used if len(slot.shape) == 3 else 1) for slot in slots)
+    return 4 * per_token * tokens > _MOST_KEPT_BYTES
 
 
 @jax.jit

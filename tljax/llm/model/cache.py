@@ -1,60 +1,94 @@
-"""The keys and values of earlier tokens, and attention against them.
-
-A layer's cache is a pair of arrays, with slots on axis 0 and positions on axis 2. A slot holds one sequence.
-"""
+"""What a model remembers of earlier tokens."""
 
 import functools
-from typing import NamedTuple
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
-from tljax import ops
+from tljax.llm.model import kv_cache
 from tljax.llm.model.config import Config
-from tljax.native import attention as native
-
-LayerCache = tuple[Array, Array]
+from tljax.native import calls, library
 
 
-class Places(NamedTuple):
-    """For each sequence of a batch, its slot and the position of its first new token."""
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Cache:
+    """A pytree from `Model.init_cache`. Every leaf starts with the batch axes.
 
-    slots: Array
-    starts: Array
+    `lengths` counts each sequence's tokens. It exceeds `capacity` for one that was given too many.
+    """
+
+    layers: tuple[Any, ...]  # each layer's keys and values or recurrent state, or None
+    lengths: Array
+    capacity: int = field(metadata={"static": True})
+
+    def __repr__(self) -> str:
+        size = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(self.layers))
+        return f"Cache(lengths={self.lengths}, capacity={self.capacity:,}, {size / 1e6:,.1f} MB)"
+
+
+def cache_dtype(activations: str) -> DTypeLike:
+    return jnp.float16 if activations == "int8" else jnp.float32
+
+
+def state_types(
+    config: Config, batch_shape: tuple[int, ...], capacity: int, dtype: DTypeLike
+) -> tuple[Any, ...]:
+    return tuple(block.mixer.state_types(batch_shape, capacity, dtype) for block in config.blocks)
+
+
+def empty_cache(config: Config, capacity: int, batch_shape: int | Sequence[int], dtype: DTypeLike) -> Cache:
+    capacity = operator.index(capacity)
+    shape = tuple(map(operator.index, batch_shape if isinstance(batch_shape, Sequence) else [batch_shape]))
+    if capacity < 1 or min(shape, default=0) < 0:
+        raise ValueError(
+            f"a cache needs a capacity of at least 1 and a batch shape, got {capacity} and {shape}"
+        )
+    return _empty(config, min(capacity, config.context_length), shape, dtype, library.wanted())
 
 
 @functools.partial(jax.jit, static_argnums=range(5))
-def allocate(config: Config, slots: int, capacity: int, dtype: DTypeLike, paged: bool) -> list[LayerCache]:
-    """An empty cache for each layer. `paged` gives the native kernel's layout."""
-    if paged:
-        return native.reserve_cache(config.layers, slots, capacity, config.kv_heads, config.head_dim, dtype)
-    shape = (slots, config.kv_heads, capacity, config.head_dim)
-    return [(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(config.layers)]
+def _empty(
+    config: Config, capacity: int, batch_shape: tuple[int, ...], dtype: DTypeLike, native: bool
+) -> Cache:
+    types, structure = jax.tree.flatten(state_types(config, batch_shape, capacity, dtype))
+
+    def zeros() -> list[Array]:
+        return [jnp.zeros(kind.shape, kind.dtype) for kind in types]
+
+    leaves = lax.platform_dependent(cpu=lambda: calls.lazy_zeros(types), default=zeros) if native else zeros()
+    return Cache(jax.tree.unflatten(structure, leaves), jnp.zeros(batch_shape, jnp.int32), capacity)
 
 
-@jax.jit
-def doubled(cache: LayerCache) -> LayerCache:
-    keys, values = (jnp.concatenate([array, jnp.zeros_like(array)], axis=2) for array in cache)
-    return keys, values
+def grown(config: Config, cache: Cache, capacity: int) -> Cache:
+    """With a larger capacity. A layer that gains slots has not yet reused any, so its contents stay put."""
+
+    def pad(leaf: Array, kind: jax.ShapeDtypeStruct) -> Array:
+        widths = [(0, new - old) for old, new in zip(leaf.shape, kind.shape, strict=True)]
+        return leaf if leaf.shape == kind.shape else jnp.pad(leaf, widths)
+
+    types = state_types(config, cache.lengths.shape, capacity, jnp.float32)
+    return Cache(jax.tree.map(pad, cache.layers, types), cache.lengths, capacity)
 
 
-def attend(
-    heads: tuple[Array, Array, Array],
-    rotation: tuple[Array, Array],
-    interleaved: bool,
-    places: Places,
-    cache: LayerCache,
-) -> tuple[Array, LayerCache]:
-    """Rope and causal attention for new q, k and v [batch, new, heads, dim], and the updated cache."""
-    (q, k, v), (keys, values) = heads, cache
-    if keys.ndim > values.ndim:
-        return native.attend(heads, rotation, interleaved, places, cache)
-    q, k = (ops.rope(x, *rotation, interleaved=interleaved) for x in (q, k))
-    positions = places.starts[:, None] + jnp.arange(q.shape[1], dtype=jnp.int32)[None]
-    keys = keys.at[places.slots[:, None], :, positions].set(k.astype(keys.dtype))
-    values = values.at[places.slots[:, None], :, positions].set(v.astype(values.dtype))
-    visible = jnp.arange(keys.shape[2])[None, None, None] <= positions[:, None, :, None]
-    k, v = (array[places.slots].swapaxes(1, 2).astype(q.dtype) for array in (keys, values))
-    return ops.attention(q, k, v, visible), (keys, values)
+def check_cache(config: Config, cache: Cache) -> None:
+    if not isinstance(cache, Cache):
+        raise TypeError(f"the cache should come from model.init_cache, got {type(cache).__name__}")
+    expected = state_types(config, jnp.shape(cache.lengths), cache.capacity, jnp.float32)
+    if (
+        len({tuple(leaf.shape for leaf in jax.tree.leaves(layers)) for layers in (expected, cache.layers)})
+        > 1
+    ):
+        raise ValueError("the cache does not fit this model: make one with its init_cache")
+
+
+def most_at_once(config: Config, capacity: int) -> int | None:
+    """The most tokens that one pass may write, where a sliding layer reuses its slots."""
+    window = config.window.size if config.window and any(config.window.layers) else capacity
+    return kv_cache.slack(window) if capacity > window + kv_cache.slack(window) else None

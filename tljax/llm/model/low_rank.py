@@ -1,20 +1,27 @@
 """The form in which the model takes a LoRA adapter."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from tljax.llm.model.tensors import model_slots
 from tljax.ops._rule import Gradients, apply_rule
+
+if TYPE_CHECKING:
+    from tljax.llm.model.config import Config
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class LowRank:
-    """The update `scale · b @ a` to a weight [out, in], with `a` [rank, in] and `b` [out, rank]."""
+    """The update `scale · b @ a` to a weight [out, in], with `a` [rank, in] and `b` [out, rank].
+
+    For a stack of experts, both have a leading axis with an entry for each.
+    """
 
     a: Array
     b: Array
@@ -44,13 +51,18 @@ def _through(x: Array, a: Array, b: Array, scale: float) -> Array:
 
 # Updates by the weight's name in the file, without ".weight": "blk.0.attn_q", "output" or "token_embd".
 Adapter = Mapping[str, LowRank]
-# The (out, in) of each weight that an adapter may update, by the same names.
-Targets = dict[str, tuple[int, int]]
+# The (out, in) of each weight that an adapter may update, by the same names; for experts (count, out, in).
+Targets = dict[str, tuple[int, ...]]
 
 
-def targets_among(tensors: Mapping[str, Any]) -> Targets:
-    """The targets among a model's tensors. An embedding that is also the head is not one, as in llama.cpp."""
-    targets = {name.removesuffix(".weight"): t.shape for name, t in tensors.items() if len(t.shape) == 2}
+def targets_among(config: "Config", present: Collection[str]) -> Targets:
+    """The matrices `present` that llama.cpp can adapt. An embedding that is also the head is none."""
+    slots = model_slots(config, present)
+    targets = {
+        name.removesuffix(".weight"): slot.shape
+        for name, slot in slots.items()
+        if slot.is_matrix and name in present and not name.startswith("per_layer_")
+    }
     vocab, width = targets.pop("token_embd")
     return targets | ({"token_embd": (width, vocab)} if "output" in targets else {})
 
@@ -59,9 +71,11 @@ def check_adapter(adapter: Adapter, targets: Targets) -> None:
     for name, update in adapter.items():
         if name not in targets:
             raise ValueError(f"the adapter updates {name!r}, which is no matrix of this model")
-        n, k = targets[name]
-        if update.a.shape[1:] != (k,) or update.b.shape != (n, len(update.a)):
+        *stack, n, k = targets[name]
+        rank = update.b.shape[-1:]
+        if update.a.shape != (*stack, *rank, k) or update.b.shape != (*stack, n, *rank):
+            count = "".join(f"{size}, " for size in stack)
             raise ValueError(
                 f"the adapter's {name} has a {update.a.shape} and b {update.b.shape}, "
-                f"but this model needs (rank, {k}) and ({n}, rank)"
+                f"but this model needs ({count}rank, {k}) and ({count}{n}, rank)"
             )

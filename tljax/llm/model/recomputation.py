@@ -9,37 +9,50 @@ import jax.numpy as jnp
 from jax import Array
 
 from tljax.ops._rule import match_varying
+from tljax.quant.experts import experts_p
 from tljax.quant.primitive import qmatmul_p
 
 
-def recomputed(function: Callable[..., Array], x: Array, *others: Any, keep_products: bool) -> Array:
-    """`function(x, *others)`, an array like `x`, which the backward pass computes again.
+def recomputed(
+    function: Callable[..., Any], x: Array, *others: Any, keep_matmuls: bool, closes_over: bool
+) -> Any:
+    """`function(x, *others)`, whose first result is like `x`, and which the backward pass computes again.
 
-    The gradient keeps only the arguments and, with `keep_products`, the results of `qmatmul`.
+    The gradient keeps only the arguments and, with `keep_matmuls`, the outputs of `qmatmul`. `closes_over`
+    says that the function may hold traced values of its own.
     """
-    checkpointed = jax.checkpoint(function, policy=lambda p, *_, **__: keep_products and p is qmatmul_p)
+    if closes_over:
+        function, held = jax.closure_convert(function, x, *others)
+        others = (*others, *held)
+    kept = (qmatmul_p, experts_p) if keep_matmuls else ()
+    checkpointed = jax.checkpoint(function, policy=lambda primitive, *_, **__: primitive in kept)
     leaves, structure = jax.tree.flatten((x, *others))
     return _in_order(checkpointed, *jax.tree.unflatten(structure, match_varying(*leaves)))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _in_order(function: Callable[..., Array], *arguments: Any) -> Array:
-    """`jax.checkpoint` alone saves nothing on a CPU: XLA drops its barriers and merges the two passes."""
+def _in_order(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`jax.checkpoint` alone saves nothing on a CPU: XLA drops its barriers and merges the two passes.
+
+    So what was kept is made to depend on the gradient. The tests check the memory that this saves.
+    """
     return function(*arguments)
 
 
-def _backward(_: Callable[..., Array], pull_back: Any, g: Array) -> Any:
-    lost = jnp.isnan(g[..., :1])
+def _backward(_: Callable[..., Any], pull_back: Any, cotangents: Any) -> Any:
+    lost = jnp.isnan(cotangents[0][..., 0])
 
     def delayed(kept: Any) -> Any:
-        """What was kept is unchanged wherever the gradient is a number, but cannot be known before g is."""
+        """What was kept is unchanged wherever the gradient is a number, but cannot be known before it is."""
         if not jnp.issubdtype(kept.dtype, jnp.floating):
             return kept
         if kept.ndim == 1:  # XLA would broadcast every layer's norm weights to full size at the start.
             return jnp.where(lost.all(), jnp.nan, kept)
-        return jnp.where(lost, jnp.nan, kept) if kept.shape[:-1] == g.shape[:-1] else kept
+        if kept.ndim > lost.ndim and kept.shape[: lost.ndim] == lost.shape:
+            return jnp.where(jnp.expand_dims(lost, range(lost.ndim, kept.ndim)), jnp.nan, kept)
+        return kept
 
-    return jax.tree.map(delayed, pull_back)(g)
+    return jax.tree.map(delayed, pull_back)(cotangents)
 
 
 _in_order.defvjp(jax.vjp, _backward)

@@ -1,120 +1,101 @@
 """A checkpoint's config.json as GGUF settings."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tljax.llm.files.disk import read_json
 from tljax.llm.files.model_file import ModelFile, shown
+from tljax.llm.files.pretrained.families import FAMILIES, Family
+from tljax.llm.files.pretrained.rope import RopeSettings
 
-_ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
-_ROPE_KEYS = {
-    "default": set(),
-    "linear": {"factor"},
-    "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
+_MOST_HEAD_DIM = _MOST_LAYERS = 1 << 16
+# Settings of which only these values are implemented.
+_FIXED: dict[str, tuple[Any, ...]] = {
+    "hidden_act": ("silu",),
+    "hidden_activation": ("gelu_pytorch_tanh",),
+    "rope_interleaved": (False,),
+    "is_causal": (True,),
+    "use_bidirectional_attention": (False, "vision"),
+    "attn_logit_softcapping": (),
+    "attn_output_gate": (True,),
+    "norm_topk_prob": (True,),
+    "decoder_sparse_step": (1,),
+    "mlp_only_layers": ([],),
 }
-_COMMON_ROPE_KEYS = {
-    "type",
-    "rope_type",
-    "rope_theta",
-    "original_max_position_embeddings",
-    "partial_rotary_factor",
-}
-_MAX_HEAD_DIM = 1 << 16
-# Settings of which only one value is implemented.
-_FIXED = {"hidden_act": "silu", "partial_rotary_factor": 1, "rope_interleaved": False, "is_causal": True}
 
 
-def architecture_of(config: ModelFile) -> str:
-    model_type = config.setting("model_type", str)
-    if model_type not in _ARCHITECTURES:
+def read_settings(path: Path) -> tuple[ModelFile, Family]:
+    """The language model's settings, with the same typed look-ups as a GGUF's metadata."""
+    outer = _given(read_json(path))
+    nested = outer.get("text_config")
+    values = outer | _given(nested) if isinstance(nested, dict) else outer
+    if values is not outer and values.get("model_type") == outer.get("model_type"):
+        values["model_type"] = f"{outer.get('model_type')}_text"
+    model_type = ModelFile(path, values, {}).setting("model_type", str)
+    if model_type not in FAMILIES:
         raise ValueError(
-            f"{config.path}: the architecture {shown(model_type)} is not supported; "
-            f"the supported ones are {', '.join(_ARCHITECTURES)}"
+            f"{path}: the architecture {shown(model_type)} is not supported; "
+            f"the supported ones are {', '.join(FAMILIES)}"
         )
-    if "quantization_config" in config.metadata:
+    if "quantization_config" in values:
         raise ValueError(
-            f"{config.path} has a quantization_config (GPTQ, AWQ, bitsandbytes and the like), which is not "
+            f"{path} has a quantization_config (GPTQ, AWQ, bitsandbytes and the like), which is not "
             "supported: use the unquantized checkpoint or a GGUF"
         )
-    return _ARCHITECTURES[model_type]
-
-
-def model_metadata(config: ModelFile) -> dict[str, Any]:
-    rope, rope_type = _rope(config)
+    family = FAMILIES[model_type]
+    if outer.get("model_type") == "mistral3":  # The converter goes by the outer type.
+        family = family._replace(
+            architecture="mistral3", defaults={**family.defaults, "tie_word_embeddings": True}
+        )
+    config = ModelFile(path, {**family.defaults, **values}, {})
     for key, supported in _FIXED.items():
-        for source in (config, rope):
-            if source.metadata.get(key, supported) != supported:
-                raise ValueError(f"{config.path}: {key} = {shown(source.metadata[key])} is not supported")
-    heads = config.setting("num_attention_heads", int)
-    settings: dict[str, Any] = {
-        "block_count": config.setting("num_hidden_layers", int),
-        "context_length": _context_length(config),
-        "embedding_length": config.setting("hidden_size", int),
-        "feed_forward_length": config.setting("intermediate_size", int),
+        applies = key != "hidden_act" or "hidden_activation" not in values
+        if applies and key in config.metadata and config.metadata[key] not in supported:
+            raise ValueError(f"{path}: {key} = {shown(config.metadata[key])} is not supported")
+    return config, family
+
+
+def model_settings(config: ModelFile, family: Family) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The architecture's keys, without its prefix, and the tensors that hold settings."""
+    rope = RopeSettings(config, family.rope_keys)
+    if rope.share != 1 and not family.partial_rope:
+        raise ValueError(f"{config.path}: partial_rotary_factor = {rope.share} is not supported")
+    if (layers := config.setting("num_hidden_layers", int)) > _MOST_LAYERS:
+        raise ValueError(f"{config.path} claims {layers:,} layers, over the limit of {_MOST_LAYERS:,}")
+    width, heads = config.setting("hidden_size", int), config.setting("num_attention_heads", int)
+    head_dim = _checked_head_dim(config, config.setting("head_dim", int, width // max(heads, 1)))
+    keys: dict[str, Any] = {
+        "block_count": layers,
+        "context_length": rope.context,
+        "embedding_length": width,
+        "feed_forward_length": config.setting(
+            "intermediate_size", int, config.metadata.get("moe_intermediate_size")
+        ),
         "vocab_size": config.setting("vocab_size", int),
         "attention.head_count": heads,
         "attention.head_count_kv": config.setting("num_key_value_heads", int, heads),
-        "attention.key_length": _head_dim(config),
-        "attention.value_length": _head_dim(config),
-        "attention.layer_norm_rms_epsilon": _float32(config.setting("rms_norm_eps", float, 1e-6)),
-        "rope.dimension_count": _head_dim(config),
-        "rope.freq_base": _float32(rope.setting("rope_theta", float)),
+        "attention.key_length": head_dim,
+        "attention.value_length": head_dim,
+        "attention.layer_norm_rms_epsilon": config.setting("rms_norm_eps", float, 1e-6),
     }
-    if rope_type == "linear":
-        settings |= {
-            "rope.scaling.type": "linear",
-            "rope.scaling.factor": _float32(rope.setting("factor", float)),
-        }
-    return {f"{architecture_of(config)}.{key}": value for key, value in settings.items()}
+    keys |= rope.keys(head_dim)
+    for group in family.groups:
+        keys |= group(config, rope)
+    factors = rope.tensors(_checked_head_dim(config, keys["attention.key_length"]))
+    # Rounded as a GGUF would store them, so that a checkpoint and its GGUF give one Config.
+    keys = {
+        key: float(np.float32(value)) if isinstance(value, float) else value for key, value in keys.items()
+    }
+    return keys, {name: values.astype(np.float32) for name, values in factors.items()}
 
 
-def rope_factors(config: ModelFile) -> np.ndarray | None:
-    """Llama 3.1's divisor of each frequency: 1 for fast ones, `factor` for slow ones, a blend between."""
-    rope, rope_type = _rope(config)
-    if rope_type != "llama3":
-        return None
-    base, factor = rope.setting("rope_theta", float), rope.setting("factor", float)
-    low, high = rope.setting("low_freq_factor", float), rope.setting("high_freq_factor", float)
-    if not (base > 0 and factor > 0 and high > low):
-        raise ValueError(f"{config.path}: llama3 rope needs positive factors, and high_freq_factor over low")
-    frequencies = base ** -(np.arange(0, _head_dim(config), 2) / _head_dim(config))
-    turns = rope.setting("original_max_position_embeddings", int) * frequencies / (2 * np.pi)
-    unscaled_share = np.clip((turns - low) / (high - low), 0, 1)
-    return (1 / (unscaled_share + (1 - unscaled_share) / factor)).astype(np.float32)
+def _given(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
 
 
-def _rope(config: ModelFile) -> tuple[ModelFile, str]:
-    """The rope settings and their type, from the layout of transformers 4 or of 5."""
-    given = config.metadata.get("rope_scaling") or config.metadata.get("rope_parameters") or {}
-    if not isinstance(given, dict):
-        raise ValueError(f"{config.path}: the rope settings should be an object, got {shown(given)}")
-    given = {key: value for key, value in given.items() if value is not None}
-    rope = ModelFile(config.path, {"rope_theta": config.setting("rope_theta", float, 1e4)} | given, {})
-    rope_type = rope.setting("rope_type", str, rope.setting("type", str, "default"))
-    if rope_type not in _ROPE_KEYS:
-        raise ValueError(
-            f"{config.path}: rope scaling {shown(rope_type)} is not supported, only linear and llama3"
-        )
-    if unknown := given.keys() - _ROPE_KEYS[rope_type] - _COMMON_ROPE_KEYS:
-        raise ValueError(f"{config.path}: the rope setting {shown(min(unknown))} is not supported")
-    return rope, rope_type
-
-
-def _head_dim(config: ModelFile) -> int:
-    shared_out = config.setting("hidden_size", int) // max(config.setting("num_attention_heads", int), 1)
-    head_dim = config.setting("head_dim", int, 128 if architecture_of(config) == "qwen3" else shared_out)
-    if not 0 < head_dim <= _MAX_HEAD_DIM:
-        raise ValueError(f"{config.path}: the head size should be from 1 to {_MAX_HEAD_DIM}, got {head_dim}")
+def _checked_head_dim(config: ModelFile, head_dim: int) -> int:
+    if not 0 < head_dim <= _MOST_HEAD_DIM:
+        raise ValueError(f"{config.path}: the head size should be from 1 to {_MOST_HEAD_DIM}, got {head_dim}")
     return head_dim
-
-
-def _context_length(config: ModelFile) -> int:
-    """Full attention equals sliding-window attention up to the window, so the context ends there."""
-    length = config.setting("max_position_embeddings", int)
-    slides = config.metadata["model_type"] == "mistral" or config.setting("use_sliding_window", bool, False)
-    return min(length, config.setting("sliding_window", int, length)) if slides else length
-
-
-def _float32(value: float) -> float:
-    """Rounded as a GGUF would store it, so that a checkpoint and its GGUF give one Config."""
-    return float(np.float32(value))

@@ -1,0 +1,33 @@
+"""llama.cpp's converter, kept running in a process of its own, since it brings its own gguf package.
+
+The program reads a folder from each line, writes converted.gguf there, and answers with a line.
+"""
+
+import json
+import runpy
+import sys
+from pathlib import Path
+
+
+def convert(source, folder):
+    import conversion
+
+    config = json.loads(Path(folder, "config.json").read_text())
+    converter = conversion.get_model_class(config["architectures"][0])
+    # Every variant has the same tiny byte-level tokenizer.
+    for kind in (converter, getattr(converter, "Ministral3Model", converter)):
+        kind.set_vocab, kind.get_vocab_base_pre = kind._set_vocab_gpt2, lambda *_: "gpt-2"
+    sys.argv = ["convert", folder, "--outtype", "f32", "--outfile", f"{folder}/converted.gguf"]
+    sys.argv += ["--no-mtp"] * config["model_type"].startswith("qwen3_5")
+    runpy.run_path(f"{source}/convert_hf_to_gguf.py", run_name="__main__")
+
+
+if __name__ == "__main__":
+    source = sys.argv[1]
+    sys.path[:1] = [source, f"{source}/gguf-py"]
+    for line in sys.stdin:
+        try:
+            convert(source, line.strip())
+            print("converted", flush=True)
+        except (Exception, SystemExit) as error:
+            print(f"failed: {error!r}", flush=True)

@@ -1,0 +1,74 @@
+"""The variants as transformers builds, saves and runs them."""
+
+import copy
+import json
+import tempfile
+from pathlib import Path
+
+from safetensors import safe_open
+
+from tests.llm.architectures.seeded import STORED, STORED_PART, TOKENS, write_seeded
+from tests.llm.architectures.variants import NESTED, ROWS, VARIANTS
+
+TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+QWEN_TOWER = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "depth": 1,
+    "num_heads": 2,
+    "deepstack_visual_indexes": [0],
+}
+
+
+def auto_class(variant):
+    import transformers
+
+    return (
+        transformers.AutoModelForImageTextToText
+        if NESTED in VARIANTS[variant][1]
+        else transformers.AutoModelForCausalLM
+    )
+
+
+def as_saved(variant):
+    """The config.json that transformers writes, and the names and shapes of its tensors."""
+    from transformers import AutoConfig
+
+    model_type, settings = copy.deepcopy(VARIANTS[variant])
+    outer = settings.pop(NESTED, None)
+    config = AutoConfig.for_model(model_type, **settings)
+    if outer:
+        tower = {"vision_config": dict(QWEN_TOWER if outer.startswith("qwen") else TOWER)}
+        config = AutoConfig.for_model(outer, text_config=config.to_dict(), **tower)
+    with tempfile.TemporaryDirectory() as folder:
+        auto_class(variant).from_config(config).save_pretrained(folder)
+        with safe_open(Path(folder, "model.safetensors"), "np") as weights:
+            shapes = {name: weights.get_slice(name).get_shape() for name in weights.keys()}  # noqa: SIM118
+        saved = json.loads(Path(folder, "config.json").read_text())
+    return {key: value for key, value in saved.items() if key != "transformers_version"}, shapes
+
+
+def build(variant, folder):
+    """Write the variant's checkpoint, and load it in transformers."""
+    write_seeded(folder, *as_saved(variant))
+    model = auto_class(variant).from_pretrained(
+        folder, attn_implementation="eager", experts_implementation="eager"
+    )
+    return model.float().eval().requires_grad_(False)
+
+
+def run(model, tokens, **options):
+    import torch
+
+    return model(input_ids=torch.tensor(tokens)[None], use_cache=False, **options)
+
+
+if __name__ == "__main__":
+    lines = []
+    for name in ROWS:
+        with tempfile.TemporaryDirectory() as folder:
+            logits = run(build(f"{name}, narrow", Path(folder)), TOKENS).logits[0].double().numpy()
+        config, shapes = as_saved(f"{name}, narrow")
+        entry = {"logits": logits[STORED_PART].round(5).tolist(), "config": config, "shapes": shapes}
+        lines.append(f"{json.dumps(name)}: {json.dumps(entry, separators=(',', ':'))}")
+    STORED.write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -1,0 +1,33 @@
+"""Each architecture against stored logits from transformers, and through the cache."""
+
+import jax
+import numpy as np
+import pytest
+
+from tests.llm.architectures.seeded import STORED_PART, TOKENS, stored, write_stored
+from tests.llm.architectures.variants import ROWS
+from tljax import llm
+from tljax.llm.files import open_model
+from tljax.llm.files.summary import describe
+from tljax.llm.model.architectures import ARCHITECTURES
+
+
+def test_every_architecture_has_variants():
+    assert {name.split()[0] for name in ROWS} == ARCHITECTURES.keys()
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_whole_and_cached_logits_equal_those_of_transformers(tmp_path, name):
+    model, _ = llm.load(write_stored(tmp_path, name))
+
+    @jax.jit
+    def both(model):
+        pieces = TOKENS.reshape(3, 50)
+        cached = jax.lax.scan(
+            lambda cache, piece: model.extend(piece, cache)[::-1], model.init_cache(150), pieces
+        )[1]
+        return model(TOKENS), cached.reshape(150, -1)
+
+    for logits in both(model):
+        np.testing.assert_allclose(np.asarray(logits)[STORED_PART], stored()[name]["logits"], atol=2e-4)
+    assert f"architecture  {name.split()[0]}\n" in describe(open_model(tmp_path))

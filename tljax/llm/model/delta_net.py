@@ -1,0 +1,86 @@
+"""Gated DeltaNet: a mixer whose state does not grow with the text."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from tljax import ops
+from tljax.llm.model.scope import Fusions, Scope
+from tljax.llm.model.tensors import Slot, Slots, matrices, norms
+
+
+class RecurrentState(NamedTuple):
+    history: Any  # [..., kernel_size - 1, channels], the convolution's last inputs
+    memory: Any  # [..., value_heads, dim, dim]
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    key_heads: int
+    value_heads: int
+    dim: int
+    kernel_size: int
+
+    sites = ("attn_heads",)
+    rope = source = None
+    window = 0
+
+    def __call__(
+        self, scope: Scope, x: Array, state: RecurrentState | None
+    ) -> tuple[Array, RecurrentState | None]:
+        weights, dim, (history, memory) = scope.weights, self.dim, state or (None, None)
+        qkv, gate, beta, alpha = scope.project(x, "attn_qkv", "attn_gate", "ssm_beta", "ssm_alpha")
+        heads = ops.silu(ops.causal_conv1d(qkv, weights["ssm_conv1d.weight"], history))
+        heads = heads.reshape(*x.shape[:-1], 2 * self.key_heads + self.value_heads, dim)
+        qk, v = jnp.split(heads, [2 * self.key_heads], -2)
+        q, k = jnp.split(ops.rms_norm(qk, eps=scope.eps / dim), 2, -2)
+        # Both get unit length, and q the usual scale. Value head h meets key head h % key_heads.
+        repeats = (self.value_heads // self.key_heads, 1)
+        q, k = jnp.tile(q / dim, repeats), jnp.tile(k * dim**-0.5, repeats)
+        log_decay = ops.mul(jax.nn.softplus(ops.add(alpha, weights["ssm_dt.bias"])), weights["ssm_a"])
+        # Padding neither decays the state nor writes to it.
+        log_decay, beta = scope.without_padding(log_decay), scope.without_padding(ops.sigmoid(beta))
+        mixed, memory = ops.gated_delta_rule(q, k, v, log_decay, beta, memory)
+        mixed = scope.site("attn_heads", scope.norm(mixed, "ssm_norm") * ops.silu(gate.reshape(v.shape)))
+        (result,) = scope.project(lax.collapse(mixed, -2), "ssm_out")
+        if state is None or scope.span.counts is None:
+            return result, None
+        return result, RecurrentState(_latest(state.history, qkv, scope.span.counts), memory)
+
+    def state_types(self, batch_shape: tuple[int, ...], capacity: int, dtype: DTypeLike) -> RecurrentState:
+        shapes = (self.kernel_size - 1, self._channels), (self.value_heads, self.dim, self.dim)
+        return RecurrentState(
+            *(jax.ShapeDtypeStruct((*batch_shape, *shape), jnp.float32) for shape in shapes)
+        )
+
+    @property
+    def fusions(self) -> Fusions:
+        return {
+            "attn_qkv_gate": {"attn_qkv": self._channels, "attn_gate": self.value_heads * self.dim},
+            "ssm_beta_alpha": {"ssm_beta": self.value_heads, "ssm_alpha": self.value_heads},
+        }
+
+    def slots(self, width: int) -> Slots:
+        maps = {stem: (rows, width) for parts in self.fusions.values() for stem, rows in parts.items()}
+        slots = matrices(False, **maps, ssm_out=(width, self.value_heads * self.dim)) | norms(
+            self.dim, "ssm_norm"
+        )
+        for_each_head = dict.fromkeys(("ssm_dt.bias", "ssm_a"), Slot((self.value_heads,)))
+        return slots | for_each_head | {"ssm_conv1d.weight": Slot((self._channels, self.kernel_size))}
+
+    @property
+    def _channels(self) -> int:
+        return (2 * self.key_heads + self.value_heads) * self.dim
+
+
+def _latest(history: Array, new: Array, counts: Array) -> Array:
+    """The history after the first `counts` rows of `new`."""
+    rows = jnp.concatenate([history, new], -2)
+    if new.shape[-2] == 1:  # A choice is much cheaper than a gather.
+        return jnp.where(counts[..., None, None] > 0, rows[..., 1:, :], history)
+    kept = counts[..., None] + jnp.arange(history.shape[-2]).reshape((1,) * counts.ndim + (-1,))
+    return jnp.take_along_axis(rows, kept[..., None], -2, mode="promise_in_bounds")

@@ -1,0 +1,98 @@
+"""Functions that replace the activations at named sites."""
+
+import fnmatch
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import take_current_trace
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Hook:
+    function: Callable[..., Array]
+    site: str = field(metadata={"static": True})
+    takes_positions: bool = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, function: Callable[..., Array], site: str) -> "Hook":
+        """A function that is a pytree, such as a `Partial`, brings its arrays along as leaves."""
+        if not callable(function):
+            raise TypeError(f"the hook for {site} should be a function, got {type(function).__name__}")
+        is_leaf = jax.tree_util.all_leaves([function])
+        return cls(jax.tree_util.Partial(function) if is_leaf else function, site, _takes_positions(function))
+
+
+Hooks = Mapping[str, tuple[Hook, ...]]
+
+
+def apply_hooks(hooks: Iterable[Hook], value: Array, positions: Array) -> Array:
+    for hook in hooks:
+        result = hook.function(value, positions=positions) if hook.takes_positions else hook.function(value)
+        if (shape := getattr(result, "shape", None)) != value.shape:
+            got = type(result).__name__ if shape is None else shape
+            raise ValueError(
+                f"the hook for {hook.site} should return an array of shape {value.shape}, got {got}"
+            )
+        value = jnp.asarray(result, value.dtype)
+    return value
+
+
+def matching(pattern: str, sites: Sequence[str]) -> list[str]:
+    """The sites that a name matches, in which * stands for any text."""
+    if not isinstance(pattern, str):
+        raise TypeError(f"a site is named by a string, got {type(pattern).__name__}")
+    found = [site for site in sites if fnmatch.fnmatchcase(site, pattern)]
+    if not found:
+        raise ValueError(f"{pattern!r} is no site of this model; the sites are {listed(sites)}")
+    return found
+
+
+def listed(names: Iterable[str]) -> str:
+    """Names for an error message, with those that differ only by layer given once."""
+    layers: dict[str, list[int]] = {}
+    for name in names:
+        match = re.fullmatch(r"blk\.(\d+)\.(.+)", name)
+        layers.setdefault(f"blk.N.{match[2]}" if match else name, []).extend([int(match[1])] if match else [])
+    groups: dict[tuple[int, ...], list[str]] = {}
+    for name, indices in layers.items():
+        groups.setdefault(tuple(indices), []).append(name)
+    return "; ".join(", ".join(names) + _which(indices) for indices, names in groups.items())
+
+
+def is_tracing() -> bool:
+    """Whether any transform is under way, so that a hook may have closed over its values."""
+    with take_current_trace() as current, take_current_trace() as outermost:
+        return current is not outermost
+
+
+def jit_unless_hooked(function: Callable[..., Any], *static: str) -> Callable[..., Any]:
+    """`jax.jit` for a function of a model. Its cache must not keep a hook that holds traced values."""
+    compiled = jax.jit(function, static_argnames=static)
+
+    def call(model: Any, *args: Any, **kwargs: Any) -> Any:
+        return (function if model.hooks and is_tracing() else compiled)(model, *args, **kwargs)
+
+    return call
+
+
+def _which(layers: tuple[int, ...]) -> str:
+    if len(layers) > 2 and layers[-1] - layers[0] == len(layers) - 1:
+        return f" for N from {layers[0]} to {layers[-1]}"
+    return f" for N in {list(layers)}" if layers else ""
+
+
+def _takes_positions(function: Callable[..., Array]) -> bool:
+    if isinstance(function, functools.partial) and "positions" in function.keywords:
+        return False
+    try:
+        return "positions" in inspect.signature(function).parameters
+    except (TypeError, ValueError):  # Some built-in functions have no signature.
+        return False
