@@ -11,7 +11,7 @@ import jax
 import tljax
 from benchmarks import peers
 
-SUITES = ("models", "kernels", "command", "lora", "quantize", "ops", "handles")
+SUITES = ("models", "architectures", "release", "kernels", "command", "lora", "quantize", "ops", "handles")
 
 
 def processor() -> str:

@@ -1,11 +1,13 @@
 """The tljax command as a user meets it: the wait for a first token, peak memory, and perplexity."""
 
+import functools
 import os
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import gguf
 
@@ -22,26 +24,28 @@ def run() -> Iterator[Row]:
     for size in ("135M", "1.7B"):
         yield from first_token(size)
         yield peak_memory(size)
-        yield perplexity(size)
+        yield perplexity(size, peers.model_file(size, "Q4_K_M"), CHUNKS[size])
     yield metadata()
 
 
+def wait_for_first_token(path: Path, cache: str, tree: Path | None = None) -> float:
+    """`tree` holds the tljax to run."""
+    command = (*TLJAX, "generate", path, "-p", "Name a river.", "-n", "1")
+    start, settings = time.perf_counter(), os.environ | {"XDG_CACHE_HOME": cache}
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=settings, cwd=tree
+    ) as process:
+        if not process.stdout.read(1):
+            raise RuntimeError("tljax generate printed nothing")
+        waited = time.perf_counter() - start
+        process.communicate()
+    return waited
+
+
 def first_token(size: str) -> Iterator[Row]:
-    command = (*TLJAX, "generate", peers.model_file(size, "Q4_K_M"), "-p", "Name a river.", "-n", "1")
-
-    def wait(cache: str) -> float:
-        start, settings = time.perf_counter(), os.environ | {"XDG_CACHE_HOME": cache}
-        with subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=settings
-        ) as process:
-            if not process.stdout.read(1):
-                raise RuntimeError("tljax generate printed nothing")
-            waited = time.perf_counter() - start
-            process.communicate()
-        return waited
-
     with tempfile.TemporaryDirectory() as cache:
-        first, (later,) = wait(cache), interleave(lambda: wait(cache), rounds=3)
+        wait = functools.partial(wait_for_first_token, peers.model_file(size, "Q4_K_M"), cache)
+        first, (later,) = wait(), interleave(wait, rounds=3)
     yield Row(f"{size} command to first token, second run", "s", later, "first run", first, "about 4 s")
 
 
@@ -49,12 +53,7 @@ def peak_memory(size: str, tokens: int = 512) -> Row:
     path = peers.model_file(size, "Q4_K_M")
     config = Config.from_file(open_model(path))
     cache = tokens * config.layers * config.kv_heads * config.head_dim * 4
-    # Counting never ends, so all the tokens are generated. An empty cache makes the compiler's memory count.
-    prompt = ("--raw", "-p", "1, 2, 3, 4, 5, 6, 7, 8,", "--temp", "0", "-n", str(tokens))
-    with tempfile.TemporaryDirectory() as folder:
-        measured = peers.run(sys.executable, "-c", _MEASURE, folder, *TLJAX, "generate", path, *prompt)
-    allowed = 1.25 * path.stat().st_size + cache + 600e6
-    peak = int(measured.split()[-1]) * 1024
+    allowed, peak = 1.25 * path.stat().st_size + cache + 600e6, peak_bytes(path, tokens)
     return Row(
         f"{size} peak memory, {tokens} tokens",
         "MB",
@@ -63,6 +62,14 @@ def peak_memory(size: str, tokens: int = 512) -> Row:
         allowed / 1e6,
         "<= 1",
     )
+
+
+def peak_bytes(path: Path, tokens: int, tree: Path | None = None) -> int:
+    # Counting never ends, so all the tokens are generated. An empty cache makes the compiler's memory count.
+    prompt = ("--raw", "-p", "1, 2, 3, 4, 5, 6, 7, 8,", "--temp", "0", "-n", str(tokens))
+    with tempfile.TemporaryDirectory() as folder:
+        measure = (sys.executable, "-c", _MEASURE, folder, *TLJAX, "generate", path, *prompt)
+        return int(subprocess.run(measure, cwd=tree, capture_output=True, check=True).stdout) * 1024
 
 
 # A child's peak starts at its parent's size, so a small process stands between.
@@ -74,14 +81,12 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
 
 
-def perplexity(size: str) -> Row:
-    path, text = peers.model_file(size, "Q4_K_M"), peers.perplexity_text()
-    command = (*TLJAX, "perplexity", path, "-f", text, "--chunks", str(CHUNKS[size]))
+def perplexity(name: str, path: Path, chunks: int) -> Row:
+    text = peers.perplexity_text()
+    command = (*TLJAX, "perplexity", path, "-f", text, "--chunks", str(chunks))
     ours = float(subprocess.run(command, capture_output=True, check=True).stdout.split()[-1])
-    peer = peers.llama_perplexity(path, text, CHUNKS[size])
-    return Row(
-        f"{size} perplexity, {CHUNKS[size]} x 512 tokens", "", ours, "llama.cpp", peer, "within 0.005 of 1"
-    )
+    peer = peers.llama_perplexity(path, text, chunks)
+    return Row(f"{name} perplexity, {chunks} x 512 tokens", "", ours, "llama.cpp", peer, "within 0.005 of 1")
 
 
 def metadata() -> Row:

@@ -98,8 +98,10 @@ class _Side(ProcessPoolExecutor):
 
 
 def run(size: str = "1.7B") -> Iterator["Row"]:
+    from benchmarks import peers
+
     yield from short_steps(size)
-    yield long_step(size)
+    yield long_step(size, peers.model_file(size, "Q4_K_M"))
 
 
 def short_steps(size: str) -> Iterator["Row"]:
@@ -119,11 +121,10 @@ def short_steps(size: str) -> Iterator["Row"]:
         yield Row(f"{what}, f32, peak memory", "GB", f32.peak(), PEER, peer.peak(), "<= 0.3")
 
 
-def long_step(size: str) -> "Row":
-    from benchmarks import peers
+def long_step(name: str, path: Path) -> "Row":
     from benchmarks.timing import Row
 
-    with _Side(_our_step, peers.model_file(size, "Q4_K_M"), LONG_TOKENS, "f32", True) as ours:
+    with _Side(_our_step, path, LONG_TOKENS, "f32", True) as ours:
         ours()
-        measure = f"{size} LoRA step, {LONG_TOKENS:,} tokens, f32, remat, peak memory"
+        measure = f"{name} LoRA step, {LONG_TOKENS:,} tokens, f32, remat, peak memory"
         return Row(measure, "GB", ours.peak(), "the limit", 4, "<= 1")

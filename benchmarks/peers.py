@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from tljax import llm
@@ -67,16 +68,25 @@ def _fetch_source() -> None:
 
 
 def model_file(size: str, type: str) -> Path:
-    """SmolLM2-Instruct, "135M" or "1.7B". tljax writes F16, and llama-quantize makes the rest from that."""
-    path = CACHE / f"SmolLM2-{size}-Instruct-{type}.gguf"
+    """SmolLM2-Instruct, "135M" or "1.7B"."""
+    return hub_model_file(f"HuggingFaceTB/SmolLM2-{size}-Instruct", type)
+
+
+def hub_model_file(repository: str, type: str) -> Path:
+    return made_file(repository.split("/")[1], type, lambda path: llm.quantize_file(repository, path, "F16"))
+
+
+def made_file(name: str, type: str, write_f16: Callable[[Path], None]) -> Path:
+    """tljax writes F16, and llama-quantize makes the other types from that."""
+    path = CACHE / f"{name}-{type}.gguf"
     if not path.exists():
         print(f"making {path.name}", file=sys.stderr)
         CACHE.mkdir(parents=True, exist_ok=True)
         if type == "F16":
-            llm.quantize_file(f"HuggingFaceTB/SmolLM2-{size}-Instruct", path, type)
+            write_f16(path)
         else:
             partial = path.with_suffix(".partial")
-            run(program("llama-quantize"), model_file(size, "F16"), partial, type, THREADS)
+            run(program("llama-quantize"), made_file(name, "F16", write_f16), partial, type, THREADS)
             partial.rename(path)
     return path
 
