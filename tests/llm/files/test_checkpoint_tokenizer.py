@@ -186,6 +186,19 @@ def test_vocab_and_merges_equal_transformers(tmp_path, name):
         assert ours.encode(text) == theirs.encode(text), text
 
 
+@pytest.mark.reference
+def test_qwen35_keeps_its_pattern_when_saved_as_qwen2(tmp_path):
+    from transformers import AutoTokenizer
+
+    write_json(tmp_path / "tokenizer_config.json", {"tokenizer_class": "Qwen2Tokenizer"})
+    write_json(tmp_path / "tokenizer.json", PIPELINES["qwen2"])
+    write_json(tmp_path / "config.json", {"model_type": "qwen3_5"})
+    marked = "S\u0305s"
+    expected = AutoTokenizer.from_pretrained(tmp_path).encode(marked)
+    assert open_tokenizer(tmp_path, "qwen3_5")[0].encode(marked) == expected
+    assert open_tokenizer(tmp_path, "qwen2")[0].encode(marked) != expected
+
+
 def test_unsupported_vocab_and_merges(tmp_path):
     write_vocab_and_merges(tmp_path, tokenizer_class="CLIPTokenizer")
     with refused("tokenizer_class 'CLIPTokenizer' is none of"):

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.llm.files.test_checkpoint_tokenizer import PIPELINES
 from tests.llm.files.tiny_sentencepiece import train_sentencepiece
 from tests.llm.text.tiny_tokenizers import CONTROL, USER_DEFINED
 from tests.llm.tiny_checkpoints import added_token, write_json
@@ -28,6 +29,9 @@ for number, folder in enumerate(map(Path, folders)):
     kind = get_model_class(json.loads((folder / "config.json").read_text())["architectures"][0])
     kind.index_tensors = lambda self, **options: {}
     model = kind(folder, gguf.LlamaFileType.MOSTLY_F16, Path(output))
+    model = getattr(model, "impl", model)
+    if (folder / "pre").exists():
+        model.get_vocab_base_pre = lambda tokenizer: (folder / "pre").read_text()
     model.set_vocab()
     model.gguf_writer.write_header_to_file(Path(output) / f"{number}.gguf")
     model.gguf_writer.write_kv_data_to_file()
@@ -85,7 +89,35 @@ def qwen3_moe(folder, source):
     write_config(folder, "Qwen3MoeForCausalLM", "qwen3_moe", vocab_size=151936, num_experts=2, **ids)
 
 
-GENERATED = {write.__name__: write for write in (gemma3, phi3, qwen3_moe)}
+def write_small_vocabulary(folder, pre, texts, **options):
+    """The converter knows a pre-tokenizer only by a real vocabulary's ids, so here it is told the name."""
+    described = PIPELINES[pre]
+    first = len(described["model"]["vocab"])
+    added = [added_token(first + at, text, "think" not in text) for at, text in enumerate(texts)]
+    added = described["added_tokens"] + added
+    write_json(folder / "tokenizer.json", described | {"added_tokens": added})
+    write_options(folder, added, chat_template="{{ messages }}", **options)
+    (folder / "pre").write_text(pre)
+
+
+def qwen35(folder, source):
+    roles = {"bos_token": None, "eos_token": "<|im_end|>", "pad_token": "<|endoftext|>", "unk_token": None}
+    write_small_vocabulary(
+        folder, "qwen35", ["<|image_pad|>", "<think>"], tokenizer_class="Qwen2Tokenizer", **roles
+    )
+    text_config = {"vocab_size": 600, "eos_token_id": 0, "mtp_num_hidden_layers": 1}
+    write_config(folder, "Qwen3_5ForConditionalGeneration", "qwen3_5", text_config=text_config)
+
+
+def mistral3(folder, source):
+    roles = {"bos_token": "<|endoftext|>", "eos_token": "</s>", "pad_token": "<pad>", "unk_token": "<unk>"}
+    texts = ["<unk>", "</s>", "[INST]", "<pad>"]
+    write_small_vocabulary(folder, "tekken", texts, tokenizer_class="TokenizersBackend", **roles)
+    text_config = {"vocab_size": 600, "model_type": "ministral3"}
+    write_config(folder, "Mistral3ForConditionalGeneration", "mistral3", text_config=text_config)
+
+
+GENERATED = {write.__name__: write for write in (gemma3, phi3, qwen3_moe, qwen35, mistral3)}
 
 
 @pytest.fixture(scope="module")

@@ -1,9 +1,12 @@
-"""Tokenizers against llama.cpp's test vectors and llama-tokenize, and a real template against transformers."""
+"""Tokenizers against llama.cpp's test vectors and llama-tokenize, and a template against transformers."""
 
 import json
+import os
 import re
 import subprocess
+import zlib
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,6 +21,8 @@ from tljax.llm.text.pretokenizers import PRE_TOKENIZERS
 pytestmark = pytest.mark.reference
 TEXT = "|".join(TEXTS + generated_texts(1500)) + "<|im_start|> user<|im_end|>x</s> \x04"
 VARIED_TEXT = "".join(TEXTS) + varied_text(6000) + " " * 1100
+# For each pre-tokenizer, a checksum of what llama-tokenize gives for VARIED_TEXT.
+STORED = Path(__file__).with_name("llama_tokenize_checksums.json")
 WITH_VECTORS = (
     "command-r deepseek-coder deepseek-llm falcon gemma-4 gpt-2 llama-bpe llama-spm mpt phi-3 qwen2 qwen35 "
     "refact starcoder"
@@ -26,37 +31,54 @@ WITH_VECTORS = (
 REFUSED = "default jina-v2-code jina-v2-de jina-v2-es mmbert nemotron-3.5-embed soprano whitespace"
 
 
+def write_vocabulary(folder, metadata):
+    kept = {key: value for key, value in metadata.items() if key.startswith(("tokenizer.", "general.name"))}
+    settings = {key: value for key, value in tiny_model()[0].items() if not key.startswith("tokenizer.")}
+    write_gguf(folder / "vocabulary.gguf", settings | kept, [])
+    return Tokenizer.from_file(read_gguf(folder / "vocabulary.gguf"))
+
+
 @pytest.fixture
-def compare(llama_cpp, tmp_path):
+def llama_tokenize(llama_cpp, tmp_path):
+    """Gives the ids of a text and the end tokens, by the vocabulary last written to `tmp_path`."""
+    command = [llama_cpp("llama-tokenize"), "-m", "vocabulary.gguf", "-f", "text", "--ids", "--no-escape"]
+    # Older builds have no flag for this, and always list the end tokens.
+    verbose = os.environ | {"LLAMA_ARG_LOG_VERBOSITY": "5"}
+
+    def run(text, special=True):
+        (tmp_path / "text").write_bytes(text.encode())
+        flags = [] if special else ["--no-parse-special"]
+        for _ in range(30):  # llama.cpp can exit before its log is out.
+            done = subprocess.run(
+                command + flags, cwd=tmp_path, env=verbose, capture_output=True, timeout=120
+            )
+            assert done.returncode == 0, done.stderr[-2000:]
+            if b"max token length" in done.stderr:  # the line after the end tokens
+                break
+        return json.loads(done.stdout), set(map(int, re.findall(rb"EOG token += (\d+)", done.stderr)))
+
+    return run
+
+
+@pytest.fixture
+def compare(llama_tokenize, tmp_path):
     """Asserts that a vocabulary gives llama-tokenize's ids and end tokens."""
 
     def check(metadata, text=TEXT, specials=(True, False)):
-        kept = {
-            key: value for key, value in metadata.items() if key.startswith(("tokenizer.", "general.name"))
-        }
-        settings = {key: value for key, value in tiny_model()[0].items() if not key.startswith("tokenizer.")}
-        write_gguf(tmp_path / "vocabulary.gguf", settings | kept, [])
-        (tmp_path / "text").write_bytes(text.encode())
-        tokenizer = Tokenizer.from_file(read_gguf(tmp_path / "vocabulary.gguf"))
-        command = [
-            llama_cpp("llama-tokenize"),
-            "-m",
-            "vocabulary.gguf",
-            "-f",
-            "text",
-            "--ids",
-            "--no-escape",
-            "-v",
-        ]
+        tokenizer = write_vocabulary(tmp_path, metadata)
         for special in specials:
-            flags = [] if special else ["--no-parse-special"]
-            printed = subprocess.run(
-                command + flags, cwd=tmp_path, capture_output=True, check=True, timeout=120
+            assert (tokenizer.encode(text, special=special), tokenizer.stop_ids) == llama_tokenize(
+                text, special
             )
-            assert tokenizer.encode(text, special=special) == json.loads(printed.stdout)
-            assert tokenizer.stop_ids == set(map(int, re.findall(rb"EOG token += (\d+)", printed.stderr)))
 
     return check
+
+
+@pytest.fixture
+def programs_built_from_the_source(llama_cpp, llama_cpp_source):
+    """Names and patterns change often, so a packaged build does not have all of the source's."""
+    if not Path(llama_cpp("llama-tokenize")).resolve().is_relative_to(llama_cpp_source):
+        pytest.skip("llama-tokenize was not built in LLAMA_CPP_SOURCE")
 
 
 @pytest.mark.parametrize("name", WITH_VECTORS.split())
@@ -107,10 +129,30 @@ def revealing_vocabulary(byte_level):
     return {f"tokenizer.ggml.{key}": value for key, value in settings.items()}
 
 
-@pytest.mark.parametrize("name", PRE_TOKENIZERS)
-def test_pre_tokenizer(compare, name):
+def write_revealing_vocabulary(folder, name):
     metadata = revealing_vocabulary(PRE_TOKENIZERS[name].byte_level) | {"tokenizer.ggml.pre": name}
-    compare(metadata, VARIED_TEXT, specials=[True])
+    return write_vocabulary(folder, metadata)
+
+
+def checksum(ids, stop_ids):
+    return zlib.crc32(json.dumps([ids, sorted(stop_ids)]).encode())
+
+
+@pytest.mark.parametrize("name", PRE_TOKENIZERS)
+def test_pre_tokenizer_gives_the_stored_ids(tmp_path, name):
+    tokenizer = write_revealing_vocabulary(tmp_path, name)
+    ids = tokenizer.encode(VARIED_TEXT, special=True)
+    assert checksum(ids, tokenizer.stop_ids) == json.loads(STORED.read_text())[name]
+
+
+@pytest.mark.usefixtures("programs_built_from_the_source")
+def test_the_stored_ids_are_llama_tokenizes(llama_tokenize, tmp_path):
+    checksums = {}
+    for name in PRE_TOKENIZERS:
+        write_revealing_vocabulary(tmp_path, name)
+        checksums[name] = checksum(*llama_tokenize(VARIED_TEXT))
+    (tmp_path / STORED.name).write_text(json.dumps(checksums, indent=0) + "\n")
+    assert checksums == json.loads(STORED.read_text()), f"llama-tokenize gives {tmp_path / STORED.name}"
 
 
 def test_real_byte_level_vocabulary(compare, smollm_folder):
@@ -134,6 +176,7 @@ def test_real_vocabulary(compare, llama_cpp_source, name, ending):
     compare(read_gguf(llama_cpp_source / "models" / f"ggml-vocab-{name}.gguf").metadata, TEXT + ending)
 
 
+@pytest.mark.usefixtures("programs_built_from_the_source")
 def test_tokens_known_by_their_text(compare, llama_cpp_source):
     """Each text that llama.cpp's source looks for, marked as an ordinary token."""
     source = (llama_cpp_source / "src" / "llama-vocab.cpp").read_text(encoding="utf-8")

@@ -64,6 +64,9 @@ def _metadata(folder: Path, config: dict[str, Any], vocab_size: int) -> dict[str
         if (pre, bos) == (settings.get("pre"), settings["add_bos_token"]) and token in table.tokens:
             settings["pre"] = name
             break
+    # Qwen 3.5's files may name Qwen 2's class, or hold its pattern. transformers overrules both.
+    if settings.get("pre") == "qwen2" and config.get("model_type", "").startswith("qwen3_5"):
+        settings["pre"] = "qwen35"
     metadata = {f"tokenizer.ggml.{key}": value for key, value in settings.items()}
     if template := _chat_template(folder, options):
         metadata["tokenizer.chat_template"] = template
