@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -8,6 +9,18 @@ from hypothesis import settings
 
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+# Workers, the programs that tests start and later runs all share what was compiled.
+for name, default in {
+    "jax_compilation_cache_dir": str(Path(__file__).resolve().parents[1] / ".jax_cache"),
+    "jax_persistent_cache_min_compile_time_secs": 0,
+}.items():
+    if name.upper() not in os.environ:
+        os.environ[name.upper()] = str(default)
+        jax.config.update(name, default)
+
+# Tracing makes many small objects, and at Python's default a tenth of the time goes to collecting them.
+gc.set_threshold(50_000, 20, 20)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

@@ -85,7 +85,7 @@ def test_version_names_jax_the_device_and_the_kernel(tljax):
 
 
 def test_a_second_run_reuses_the_compiled_programs(model, tmp_path):
-    settings = {key: value for key, value in os.environ.items() if key != "JAX_COMPILATION_CACHE_DIR"}
+    settings = {key: value for key, value in os.environ.items() if not key.startswith("JAX_")}
     settings["XDG_CACHE_HOME"] = str(tmp_path)
 
     def run():

@@ -11,7 +11,22 @@ import numpy as np
 import tljax as tl
 
 # Compiling dominates these tests, and the arrays are tiny.
-quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+UNOPTIMIZED = {"xla_backend_optimization_level": 0}
+
+
+@functools.cache
+def _quickest_options():
+    """XLA's older code generator takes half the time, in the releases that still have it."""
+    options = UNOPTIMIZED | {"xla_cpu_use_fusion_emitters": False}
+    try:
+        jax.jit(jnp.negative, compiler_options=options)(1.0)
+    except jax.errors.JaxRuntimeError:
+        return UNOPTIMIZED
+    return options
+
+
+def quick_jit(function):
+    return jax.jit(function, compiler_options=_quickest_options())
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,8 +80,8 @@ class Case:
 
     @functools.cached_property
     def compiled(self):
-        """The value and gradients under jit. Every other transform is compared with these."""
-        return quick_jit(self.results)
+        """The value and gradients from the usual code generator. Every transform is compared with these."""
+        return jax.jit(self.results, compiler_options=UNOPTIMIZED)
 
     def with_floats(self, floats):
         changed = dict(zip(self.floats, floats, strict=True))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tljax as tl
-from tests.ops.case import quick_jit
+from tests.ops.case import UNOPTIMIZED, quick_jit
 from tests.ops.table import DIFFERENTIABLE
 
 FLOATS = [jnp.float16, jnp.bfloat16, jnp.float32]
@@ -30,22 +30,24 @@ def test_values_and_gradients_keep_their_type(case, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("case", SAME_TYPE, ids=str)
-def test_narrow_types_are_accurate_to_their_precision(case, dtype):
-    def value_and_gradients(*args):
+def test_narrow_types_are_accurate_to_their_precision(case):
+    def value_and_gradients(args):
         out, pull_back = jax.vjp(lambda *floats: case(*case.with_floats(floats)), *args)
-        return out, pull_back(jnp.arange(out.size).reshape(out.shape).astype(out.dtype) % 3)
+        return out, *pull_back(jnp.arange(out.size).reshape(out.shape).astype(out.dtype) % 3)
 
-    rounded = [case.args[i].astype(dtype) for i in case.floats]
-    actual = quick_jit(value_and_gradients)(*rounded)
-    with jax.enable_x64():
-        expected = quick_jit(value_and_gradients)(*(x.astype(float) for x in rounded))
-    for ours, exact in zip(*(map(np.asarray, jax.tree.leaves(x)) for x in (actual, expected)), strict=True):
-        assert ours.dtype == dtype
-        relative = 16 * float(jnp.finfo(dtype).eps) * np.abs(exact).max()
-        # A small gradient can be the difference of float32 terms near 1, and carries their rounding.
-        assert np.abs(ours.astype(float) - exact).max() <= relative + 2 * np.finfo(np.float32).eps
+    rounded = [[case.args[i].astype(dtype) for i in case.floats] for dtype in FLOATS]
+    # With the usual code generator, since it decides where to round.
+    in_each_type = jax.jit(lambda each: list(map(value_and_gradients, each)), compiler_options=UNOPTIMIZED)
+    in_float64 = quick_jit(value_and_gradients)
+    for dtype, args, actual in zip(FLOATS, rounded, in_each_type(rounded), strict=True):
+        with jax.enable_x64():
+            expected = jax.device_get(in_float64([x.astype(float) for x in args]))
+        for ours, exact in zip(jax.device_get(actual), expected, strict=True):
+            assert ours.dtype == dtype
+            relative = 16 * float(jnp.finfo(dtype).eps) * np.abs(exact).max()
+            # A small gradient can be the difference of float32 terms near 1, and carries their rounding.
+            assert np.abs(ours.astype(float) - exact).max() <= relative + 2 * np.finfo(np.float32).eps, dtype
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -45,10 +45,15 @@ def test_shard_map_with_one_argument_varying(case, position):
     case.assert_close(quick_jit(jax.grad(loss, case.floats))(*args), expected)
 
 
-@pytest.mark.parametrize(
-    "kind", [pytest.param(AxisType.Auto, marks=pytest.mark.slow), AxisType.Explicit], ids=str
-)
-@pytest.mark.parametrize("case", WITH_OPERANDS, ids=str)
+# The ops have no code of their own for an automatic mesh, so a row's variants would only repeat it.
+ON_MESHES = [pytest.param(case, AxisType.Explicit) for case in WITH_OPERANDS] + [
+    pytest.param(case, AxisType.Auto, marks=pytest.mark.slow)
+    for case in WITH_OPERANDS
+    if case.name == case.op
+]
+
+
+@pytest.mark.parametrize(("case", "kind"), ON_MESHES, ids=str)
 def test_leading_axes_split_over_a_mesh(case, kind):
     mesh = two_devices(kind)
     with jax.set_mesh(mesh):
