@@ -1,9 +1,14 @@
 # Sourced by the other scripts: `use_environment EXTRAS` installs this checkout into a venv, and enters both.
 # PYTHON chooses the interpreter, and TLJAX_VENV the folder.
 
+# Python compiles the modules that it imports, once, which is far less than all that pip installs.
+unset PYTHONDONTWRITEBYTECODE
+export PIP_COMPILE=false
+
 use_environment() {
     cd "$(dirname "${BASH_SOURCE[0]}")/.."
-    local venv=${TLJAX_VENV:-.venv} python=${PYTHON:-python3}
+    local python=${PYTHON:-python3}
+    venv=${TLJAX_VENV:-.venv}
     if [ ! -x "$venv/bin/pip" ]; then
         if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
             echo "tljax needs Python 3.11 or newer: set PYTHON to one" >&2
@@ -11,7 +16,8 @@ use_environment() {
         fi
         "$python" -m venv "$venv"
     fi
-    PATH="$(cd "$venv" && pwd)/bin:$PATH"
+    venv=$(cd "$venv" && pwd)
+    PATH=$venv/bin:$PATH
 
     # The install is editable, so only a change to the kernel or the requirements calls for another.
     local sources
@@ -27,6 +33,36 @@ use_environment() {
         quietly pip install "tljax[$1]"
     fi
     touch "$venv/tljax-extras-$1"
+}
+
+# Enters a second venv, on a Python new enough for the newest jax.
+use_newest_jax() {
+    use_environment test
+    local python
+    python=$(newer_python)
+    # With no compiler, the libraries built above stay. They must load in the newest jaxlib as a wheel's would.
+    PYTHON=$python TLJAX_VENV=$venv-newest CC=false CXX=false use_environment test
+    quietly pip install --upgrade jax jaxlib
+}
+
+newer_python() {
+    local candidate installed=("${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.1[2-9]*/bin/python)
+    for candidate in python3.13 python3.12 "${installed[@]}" "$venv/python/bin/python"; do
+        if "$candidate" -c '' 2>/dev/null; then
+            echo "$candidate"
+            return
+        fi
+    done
+    from_conda_forge "$venv/python" python=3.13
+    echo "$venv/python/bin/python"
+}
+
+from_conda_forge() {
+    quietly micromamba create --yes --prefix "$1" --channel conda-forge "$2"
+}
+
+in_parallel() {
+    python -m pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal "$@"
 }
 
 has_kernel() {

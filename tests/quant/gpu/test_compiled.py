@@ -33,6 +33,17 @@ KERNELS += [
 ]
 
 
+def by_card(cases):
+    """A card's programs are compiled together, so `--dist loadgroup` should give its tests to one worker."""
+    return [pytest.param(*case, marks=pytest.mark.xdist_group(f"sm_{case[0]}")) for case in cases]
+
+
+@pytest.fixture(autouse=True)
+def _compile_afresh(monkeypatch):
+    """The compiler prints the PTX, and a program from the cache would print none."""
+    monkeypatch.setenv("JAX_ENABLE_COMPILATION_CACHE", "false")
+
+
 @functools.cache
 def compiled_for(sm):
     programs = [("forward", *sizes) for card, *sizes in KERNELS if card == sm]
@@ -46,7 +57,7 @@ def assert_lean(code, sm):
     assert loads and loads <= {"v4.b32", "v2.b64"}
 
 
-@pytest.mark.parametrize(("sm", "type", "m", "n", "k"), KERNELS)
+@pytest.mark.parametrize(("sm", "type", "m", "n", "k"), by_card(KERNELS))
 def test_kernel_has_no_spills_and_only_16_byte_loads(sm, type, m, n, k):
     report, (code,) = compiled_for(sm)["forward", type, m, n, k]
     assert_lean(code, sm)
@@ -54,7 +65,9 @@ def test_kernel_has_no_spills_and_only_16_byte_loads(sm, type, m, n, k):
     assert report["scratch bytes"] <= 4 * m * (n + 16) + 1024
 
 
-@pytest.mark.parametrize(("sm", "type", "m", "n", "k"), [case for case in KERNELS if case[0] in MAIN_CARDS])
+@pytest.mark.parametrize(
+    ("sm", "type", "m", "n", "k"), by_card(case for case in KERNELS if case[0] in MAIN_CARDS)
+)
 def test_generated_code_agrees_with_gguf(sm, type, m, n, k):
     _, (code,) = compiled_for(sm)["forward", type, m, n, k]
     (q, w), x = random_weight(type, n, k), normal(m, k)
@@ -70,7 +83,7 @@ def test_generated_code_agrees_with_gguf(sm, type, m, n, k):
     assert relative_error(out[:, :n][:, theirs[:n]], x @ w[theirs[:n]].T) < 1e-6
 
 
-@pytest.mark.parametrize("sm", MAIN_CARDS)
+@pytest.mark.parametrize("sm", by_card([sm] for sm in MAIN_CARDS))
 def test_whole_decode_step(sm):
     report, kernels = compiled_for(sm)[DECODE_STEP]
     assert report["kernel calls"] == 2 * 7 + 1
@@ -79,7 +92,7 @@ def test_whole_decode_step(sm):
         assert_lean(code, sm)
 
 
-@pytest.mark.parametrize("sm", MAIN_CARDS)
+@pytest.mark.parametrize("sm", by_card([sm] for sm in MAIN_CARDS))
 def test_many_rows_and_their_gradient_never_hold_the_dense_weight(sm):
     report, _ = compiled_for(sm)[WIDE_GRADIENT]
     n, k = WIDE_GRADIENT[-2:]
