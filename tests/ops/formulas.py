@@ -97,3 +97,19 @@ def attention(q, k, v, mask=None, causal=False, scale=None):
     if causal:
         scores = np.where(np.tri(*scores.shape[-2:]), scores, -np.inf)
     return np.einsum("...hqk,...khd->...qhd", softmax(scores), v)
+
+
+def causal_conv1d(x, weight, history):
+    rows = np.concatenate([history, x], -2)
+    return (np.lib.stride_tricks.sliding_window_view(rows, weight.shape[1], -2) * weight).sum(-1)
+
+
+def gated_delta_rule(q, k, v, log_decay, beta, state):
+    """For NumPy or PyTorch, and one sequence. The outputs are summed, and added to the last state's rows."""
+    total = 0
+    for t in range(len(q)):
+        state = state * np.e ** log_decay[t, :, None, None]
+        error = v[t] - (k[t, :, :, None] * state).sum(1)
+        state = state + beta[t, :, None, None] * k[t, :, :, None] * error[:, None]
+        total = total + (q[t, :, :, None] * state).sum(1)
+    return state + total[:, None]

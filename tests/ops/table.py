@@ -252,6 +252,14 @@ CASES = [
     attention("attention-bias", (normal(2, 2, 2), normal(4, 1, 2), normal(4, 1, 2), X), scale=0.3),
     attention("attention-mask", (normal(2, 2, 2), normal(2, 2, 2), normal(2, 2, 2), np.tri(2, dtype=bool).T)),
 
+    Case("causal_conv1d", (normal(2, 3, 2), normal(2, 3), normal(2, 2, 2)), f.causal_conv1d, None,
+         lambda t, x, w, past: t.nn.functional.conv1d(t.cat([past, x], 1).mT, w[:, None], groups=2).mT),
+    shared("gated_delta_rule",
+           (normal(3, 2, 2), normal(3, 2, 2), normal(3, 2, 1),
+            -positive(3, 2), positive(3, 2) / 2, normal(2, 2, 1)),
+           f.gated_delta_rule,
+           call=lambda *args: (lambda out, state: state + out.sum(0)[:, None])(*tl.gated_delta_rule(*args))),
+
     Case("dropout", (X,), lambda x: x * kept() / 0.75, None, lambda t, x: x * t.tensor(kept()) / 0.75,
          call=lambda x: tl.dropout(x, 0.25, key=key())),
     constant("sample", (X,), lambda x: x.argmax(-1), lambda t, x: x.argmax(-1), options={"temp": 0}),

@@ -36,8 +36,9 @@ def gated_delta_rule(
 
     `q` and `k` are [..., seq, heads, key_dim], `v` is [..., seq, heads, value_dim], `log_decay` and `beta`
     are [..., seq, heads], and `state` is [..., heads, key_dim, value_dim], or zeros. Nothing is scaled or
-    normed. A token with both `log_decay` and `beta` 0 leaves the state as it was. The state is at least
-    float32. The gradient is the true derivative, found from one state for every 64 tokens.
+    normed. A token with both `log_decay` and `beta` 0 leaves the state as it was. A float32 `state`
+    stays float32 beside narrower inputs. The gradient is the true derivative, found from one state for every
+    64 tokens.
     """
     return _gated_delta_rule(q, k, v, log_decay, beta, state, library.wanted())
 
@@ -50,19 +51,20 @@ def _gated_delta_rule(q: Any, k: Any, v: Any, log_decay: Any, beta: Any, state: 
             "expected q and k [..., seq, heads, key_dim], v [..., seq, heads, value_dim], and log_decay "
             f"and beta [..., seq, heads], got {', '.join(str(x.shape) for x in given)}"
         )
-    shape, dtype = (*q.shape[:-3], *q.shape[-2:], v.shape[-1]), jnp.result_type(*map(widen, given))
+    shape, dtype = (*q.shape[:-3], *q.shape[-2:], v.shape[-1]), jnp.result_type(*given)
     state = jnp.zeros(shape, dtype) if state is None else as_float(state)
     if state.shape != shape:
         raise ValueError(f"the state must be [..., heads, key_dim, value_dim] = {shape}, got {state.shape}")
     if q.size == 0 or v.size == 0:
-        return jnp.zeros(v.shape, jnp.result_type(q, k, v)), state.astype(dtype)
-    run = _fast if native and dtype == jnp.float32 else _plain
+        return jnp.zeros(v.shape, dtype), state
+    wide = jnp.result_type(*map(widen, (*given, state)))
+    run = _fast if native and wide == jnp.float32 else _plain
 
     def forward(*operands: Array) -> tuple[Any, Any]:
         return tuple(run(*operands)), operands
 
-    out, state = apply_rule(forward, _backward, *(x.astype(dtype) for x in (*given, state)))
-    return out.astype(jnp.result_type(q, k, v)), state
+    out, last = apply_rule(forward, _backward, *(x.astype(wide) for x in (*given, state)))
+    return out.astype(dtype), last.astype(jnp.result_type(dtype, state))
 
 
 class _Chunk(NamedTuple):

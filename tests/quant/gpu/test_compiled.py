@@ -19,6 +19,7 @@ N = 4300
 K = {"Q4_K": 3840, "Q6_K": 3840, "Q5_0": 2016, "Q8_0": 2016}
 MAIN_CARDS = [sm for sm in cards.capabilities(insist=True) if sm in (75, 80, 89, 90)]
 DECODE_STEP, WIDE_GRADIENT = ("decode step",), ("gradient", "Q4_K", 16, 8192, 4096)
+EXPERTS = ("experts", "Q4_K", 1), ("experts", "Q6_K", 128)
 
 KERNELS = [(sm, type, 1, N, k) for sm in cards.capabilities(insist=True) for type, k in K.items()]
 KERNELS += [(sm, type, 8, N, k) for sm in MAIN_CARDS for type, k in K.items()]
@@ -47,6 +48,7 @@ def _compile_afresh(monkeypatch):
 @functools.cache
 def compiled_for(sm):
     programs = [("forward", *sizes) for card, *sizes in KERNELS if card == sm]
+    programs += EXPERTS * (sm == 90)
     return compiler.compile_all(sm, programs + [DECODE_STEP, WIDE_GRADIENT] * (sm in MAIN_CARDS))
 
 
@@ -97,3 +99,10 @@ def test_many_rows_and_their_gradient_never_hold_the_dense_weight(sm):
     report, _ = compiled_for(sm)[WIDE_GRADIENT]
     n, k = WIDE_GRADIENT[-2:]
     assert report["scratch bytes"] < 4 * n * k / 2
+
+
+@pytest.mark.parametrize(("sm", "program", "fused"), [(90, EXPERTS[0], 1), (90, EXPERTS[1], 0)])
+def test_experts_and_their_gradient_never_hold_the_dense_stack(sm, program, fused):
+    report, _ = compiled_for(sm)[program]
+    assert report["kernel calls"] == fused
+    assert report["scratch bytes"] < 4 * 32 * 512 * 1024 / 2
