@@ -59,6 +59,7 @@ def test_the_backward_pass_keeps_no_state_for_each_token():
     gradient = jax.jit(jax.grad(lambda *arrays: (tl.gated_delta_rule(*arrays)[0] ** 2).sum(), range(5)))
     compiled = gradient.lower(heads, heads, heads, gates, gates).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < seq * dim * dim * 4 / 8
+    assert "lapack" not in compiled.as_text()  # Its batched calls can deadlock.
 
 
 def test_a_convolution_continues_from_its_history():

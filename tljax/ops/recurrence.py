@@ -74,6 +74,7 @@ class _Chunk(NamedTuple):
     between: Array  # [c, c]: how much of token j's write is left at token i, 0 for a later j
     lasting: Array  # [c, 1]: how much of each write is left at the chunk's end
     overlaps: Array  # [c, c]: (k_i · k_j) · between, for earlier j only
+    inverse: Array  # [c, c]: (I + beta · overlaps)⁻¹, which corrects each write for the earlier ones
     recalled: Array  # [c, value_dim]: what each key reads from the first state
     writes: Array  # [c, value_dim]: beta · (v − kᵀS), for the state S that each token meets
 
@@ -82,18 +83,29 @@ class _Chunk(NamedTuple):
         total = jnp.cumsum(jnp.maximum(log_decay, _LEAST_LOG_DECAY), -2)
         between = jnp.tril(jnp.exp(jnp.tril(total - total.mT)))
         kept, overlaps, recalled = jnp.exp(total), jnp.tril(_dot(k, k.mT) * between, -1), _dot(k, state)
-        writes = _solve(beta * overlaps, beta * (v - kept * recalled))
-        return cls(kept, between, between[..., -1, :, None], overlaps, recalled, writes)
+        inverse = _inverse(beta * overlaps)
+        writes = _dot(inverse, beta * (v - kept * recalled))
+        return cls(kept, between, between[..., -1, :, None], overlaps, inverse, recalled, writes)
 
     def next_state(self, k: Array, state: Array) -> Array:
         return self.kept[..., -1:, :] * state + _dot((k * self.lasting).mT, self.writes)
 
 
-def _solve(lower: Array, right: Array, transposed: bool = False) -> Array:
-    """(I + lower)⁻¹ right, for a strictly lower triangle."""
-    return lax.linalg.triangular_solve(
-        lower, right, left_side=True, lower=True, transpose_a=transposed, unit_diagonal=True
-    )
+def _inverse(lower: Array) -> Array:
+    """(I + lower)⁻¹ for a strictly lower triangle, from the inverses of ever larger diagonal blocks.
+
+    Two of jaxlib's batched triangular solves at once can deadlock a CPU's thread pool.
+    """
+    row, column = (lax.broadcasted_iota(jnp.int32, lower.shape, lower.ndim - axis) for axis in (2, 1))
+
+    def joining(level: Array | int) -> Array:
+        """The entries between two blocks of size 2^level that make one of twice that."""
+        return jnp.where((row ^ column) >> level == 1, lower, 0)
+
+    def double(level: Array, inverse: Array) -> Array:
+        return inverse - _dot(_dot(inverse, joining(level)), inverse)
+
+    return lax.fori_loop(1, (lower.shape[-1] - 1).bit_length(), double, (row == column) - joining(0))
 
 
 def _cut(x: Array) -> Array:
@@ -157,13 +169,13 @@ def _backward(saved: Sequence[Array], cotangents: Sequence[Array]) -> Gradients:
 def _chunk_gradients(operands: Sequence[Array], g: Array, by_next: Array) -> Sequence[Array]:
     """From the gradients of a chunk's outputs and next state, those of its tokens and first state."""
     q, k, v, log_decay, beta, state = operands
-    kept, between, lasting, overlaps, recalled, writes = _Chunk.of(k, v, log_decay, beta, state)
+    kept, between, lasting, overlaps, inverse, recalled, writes = _Chunk.of(k, v, log_decay, beta, state)
 
     def by_row(x: Array) -> Array:
         return x.sum(-1, keepdims=True)
 
     scores, by_scores = _dot(q, k.mT) * between, _dot(g, writes.mT)
-    by_right = _solve(beta * overlaps, _dot(scores.mT, g) + _dot(k * lasting, by_next), transposed=True)
+    by_right = _dot(inverse.mT, _dot(scores.mT, g) + _dot(k * lasting, by_next))
     by_lower, by_recalled = -jnp.tril(_dot(by_right, writes.mT), -1), -beta * kept * by_right
     by_qk, by_kk = by_scores * between, beta * by_lower * between
     q_by_state, k_by_next = kept * _dot(g, state.mT), lasting * _dot(writes, by_next.mT)

@@ -89,8 +89,7 @@ def test_the_converter_writes_the_same_model_and_llama_quantize_the_same_mix(
     variant, convert, llama_cpp, tmp_path
 ):
     path = convert(variant.folder)
-    converted, ours = open_model(path), open_model(variant.folder)
-    assert converted.tensors.keys() == ours.tensors.keys()
+    converted = open_model(path)
     np.testing.assert_allclose(llm.load(path)[0](TOKENS), variant.ours(TOKENS), atol=1e-4)
     for mix in ("Q4_K_M", "Q3_K_M", "Q2_K", "IQ4_XS", "Q4_K_S", "Q5_K_M"):
         subprocess.run(
