@@ -10,9 +10,10 @@ import numpy as np
 
 import tljax as tl
 from benchmarks import ggml
+from benchmarks.gpu import generated
 from benchmarks.timing import Row, interleave, race, seconds
 from tljax.quant.formats import FORMATS
-from tljax.quant.quantizer import encode
+from tljax.quant.quantizer import WRITABLE, encode
 
 # Several times any last-level cache that a pair of cores is likely to have.
 STREAMED_BYTES = 400e6
@@ -31,7 +32,9 @@ def normal(*shape: int) -> np.ndarray:
 
 
 def packed(type: str, n: int, k: int) -> np.ndarray:
-    """A few quantized rows, repeated: the values do not affect the time."""
+    """ggml's bytes for a matrix. The values affect the time only where they index a grid."""
+    if type not in WRITABLE:
+        return generated.weight(type, n, k).to_bytes()
     return np.tile(encode(normal(16, k), type), (n // 16, 1))
 
 

@@ -35,12 +35,18 @@ def weight(type: str, n: int, k: int, seed: int = 0) -> tl.QTensor:
     rng, format = np.random.default_rng(seed), FORMATS[type]
     if format.is_float:
         return tl.quantize(rng.standard_normal((n, k), np.float32), type)
-    halves = rng.integers(0, 1 << 16, (n * k // format.block_size, format.block_bytes // 2), np.uint16)
-    scales = [40, 41] if type == "Q2_K" else [0, 1] if format.lone_scale is None else [format.lone_scale // 2]
-    halves[:, scales] = (
-        rng.uniform(-1e-3, 1e-3, (len(halves), len(scales))).astype(np.float16).view(np.uint16)
-    )
-    return tl.QTensor.from_bytes(halves.view(np.uint8), type, (n, k))
+    blocks = rng.integers(0, 256, (n * k // format.block_size, format.block_bytes), np.uint8)
+    halves = rng.uniform(-1e-3, 1e-3, (len(blocks), 2)).astype(np.float16).view(np.uint8)
+    if type == "MXFP4":
+        blocks[:, 0] = rng.integers(116, 120, len(blocks))
+    elif type == "IQ1_M":
+        blocks[:, 55] &= 0x9F  # The top of the scale's exponent.
+    elif format.lone_scale is None:
+        at = 80 if type == "Q2_K" else 0
+        blocks[:, at : at + 4] = halves
+    else:
+        blocks[:, format.lone_scale : format.lone_scale + 2] = halves[:, :2]
+    return tl.QTensor.from_bytes(blocks, type, (n, k))
 
 
 def activations(*shape: int, seed: int = 1) -> np.ndarray:

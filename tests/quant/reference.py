@@ -18,6 +18,18 @@ def gguf_dequantize(raw, type):
         return gguf.quants.dequantize(raw, gguf.GGMLQuantizationType[type])
 
 
+def set_scales(blocks, type, draw):
+    """Give blocks [..., block_bytes] the scales that `draw` returns, once for each of a block's fields."""
+    if type == "MXFP4":
+        blocks[..., :1] = 127 + np.frexp(draw())[1]
+    elif type == "IQ1_M":
+        nibbles = np.float16(draw()).view(np.uint16) >> np.arange(0, 16, 4) & 15
+        blocks[..., 49::2] = blocks[..., 49::2] & 15 | nibbles << 4
+    else:
+        for at in HALVES.get(type, (0,)):
+            blocks[..., at : at + 2] = np.float16(draw()).view(np.uint8)
+
+
 def random_bytes(type, n, k, seed=0, scale=1e-2):
     """Any bits at all, but for scales that are finite and of one size."""
     rng, format = np.random.default_rng(seed), FORMATS[type]
@@ -25,9 +37,7 @@ def random_bytes(type, n, k, seed=0, scale=1e-2):
         dense = rng.standard_normal((n, k), np.float32)
         return gguf.quants.quantize(dense, gguf.GGMLQuantizationType[type]).view(np.uint8)
     blocks = rng.integers(0, 256, (n, k // format.block_size, format.block_bytes), np.uint8)
-    for at in HALVES.get(type, (0,)):
-        halves = rng.uniform(-scale, scale, (*blocks.shape[:2], 1)).astype(np.float16)
-        blocks[..., at : at + 2] = halves.view(np.uint8)
+    set_scales(blocks, type, lambda: rng.uniform(-scale, scale, (*blocks.shape[:2], 1)))
     return blocks.reshape(n, format.row_bytes(k))
 
 

@@ -10,7 +10,15 @@ import numpy as np
 import pytest
 
 import tljax as tl
-from tests.quant.reference import HALVES, QUANTIZED, gguf_dequantize, normal, random_weight, relative_error
+from tests.quant.reference import (
+    QUANTIZED,
+    gguf_dequantize,
+    normal,
+    random_bytes,
+    random_weight,
+    relative_error,
+    set_scales,
+)
 from tljax.native import library
 from tljax.quant.formats import FORMATS
 from tljax.quant.kernels import native
@@ -50,7 +58,7 @@ def test_rows_too_many_to_pack_at_once():
     check("Q8_0", (300,), 1 << 15, 32)
 
 
-@pytest.mark.parametrize("type", ["Q6_K", "Q4_1"])
+@pytest.mark.parametrize("type", ["Q6_K", "Q4_1", "IQ1_M"])
 def test_subnormal_scales_are_not_flushed(type):
     check(type, (1, 3), 64, 256, scale=3e-5)
 
@@ -59,14 +67,32 @@ def test_subnormal_scales_are_not_flushed(type):
 @pytest.mark.parametrize("byte", [0x00, 0x80, 0xFF])
 def test_extreme_codes_do_not_overflow(type, byte):
     raw = np.full((16, 256 // FORMATS[type].block_size, FORMATS[type].block_bytes), byte, np.uint8)
-    for at, half in zip(HALVES.get(type, (0,)), np.float16([[1], [0.25]]), strict=False):
-        raw[..., at : at + 2] = half.view(np.uint8)
+    set_scales(raw, type, iter([[1], [0.25]]).__next__)
     q, w = tl.QTensor.from_bytes(raw, type, (16, 256)), gguf_dequantize(raw.reshape(16, -1), type)
     x = np.float32([[1], [-1]]).repeat(256, axis=1)
     np.testing.assert_allclose(tl.qmatmul(x, q, "int8", "native"), x @ w.T, rtol=1e-5, atol=1e-3)
 
 
-@pytest.mark.parametrize("type", ["Q4_K", "Q5_K", "Q6_K", "Q5_0", "Q8_0"])
+@pytest.mark.parametrize("type", ["IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S", "IQ1_M"])
+def test_whole_numbers_give_exact_products_on_every_point_of_a_grid(type):
+    # 32,768 draws or more, from at most 2,048 points.
+    raw = random_bytes(type, 1024, 256)
+    set_scales(raw, type, lambda: [1])
+    q, w = tl.QTensor.from_bytes(raw, type, (1024, 256)), gguf_dequantize(raw, type)
+    x = np.random.default_rng(0).integers(-127, 128, (2, 256)).astype(np.float32)
+    x[0], x[1, 0] = 127, 127
+    np.testing.assert_array_equal(tl.qmatmul(x, q, "int8", "native"), np.float32(np.float64(x) @ w.T))
+
+
+def test_mxfp4_takes_every_exponent():
+    raw = random_bytes("MXFP4", 248, 32)
+    raw[:, 0] = np.arange(248)
+    q, w = tl.QTensor.from_bytes(raw, "MXFP4", (248, 32)), gguf_dequantize(raw, "MXFP4")
+    got = tl.qmatmul(np.eye(32, dtype=np.float32), q, kernel="native")
+    np.testing.assert_allclose(got, w.T, rtol=0, atol=2.0**-123)  # The two lowest are subnormal.
+
+
+@pytest.mark.parametrize("type", ["Q4_K", "Q5_K", "Q6_K", "Q5_0", "Q8_0", "IQ2_S"])
 def test_an_int8_row_does_not_depend_on_its_batch(type):
     q, x = random_weight(type, 48, 512)[0], normal(7, 512)
     together = tl.qmatmul(x, q, "int8", "native")

@@ -1,3 +1,4 @@
+import gguf
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +8,7 @@ import tljax as tl
 from tests.quant.reference import gguf_dequantize, random_bytes, random_weight
 from tljax.quant.dense import take_rows
 from tljax.quant.formats import FORMATS
+from tljax.quant.grids import grid
 
 
 def odd_length(type):
@@ -25,12 +27,31 @@ def test_any_bytes_decode_as_the_gguf_package_does_bit_for_bit(type):
     np.testing.assert_array_equal(got[numbers].view(np.uint32), expected[numbers].view(np.uint32))
 
 
+@pytest.mark.parametrize("type", ["IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S"])
+def test_grids_are_the_gguf_packages(type):
+    theirs = getattr(gguf.quants, type)
+    theirs.init_grid()
+    np.testing.assert_array_equal(grid(type), theirs.grid[0, 0])
+
+
+def test_mxfp4_decodes_every_code_under_every_exponent():
+    raw = np.uint8([[exponent, *range(0, 256, 17)] for exponent in range(256)])
+    got = np.asarray(tl.dequantize(tl.QTensor.from_bytes(raw, "MXFP4", (256, 32))))
+    np.testing.assert_array_equal(got.view(np.uint32), gguf_dequantize(raw, "MXFP4").view(np.uint32))
+
+
+@pytest.mark.parametrize("blocks", range(10))
+def test_any_number_of_blocks_share_words_of_scales(blocks):
+    raw = random_bytes("MXFP4", 3, 32 * blocks)
+    np.testing.assert_array_equal(tl.QTensor.from_bytes(raw, "MXFP4", (3, 32 * blocks)).to_bytes(), raw)
+
+
 @pytest.mark.parametrize("type", FORMATS)
 def test_memory_is_the_size_of_the_file(type):
     assert tl.QTensor.abstract(type, (64, 512)).nbytes == 64 * FORMATS[type].row_bytes(512)
 
 
-@pytest.mark.parametrize("type", ["Q5_0", "Q6_K", "F16"])
+@pytest.mark.parametrize("type", ["Q5_0", "Q6_K", "MXFP4", "F16"])
 def test_traced_bytes_repack_alike(type):
     raw, shape = random_bytes(type, 5, odd_length(type)), (5, odd_length(type))
     traced = jax.jit(lambda raw: tl.QTensor.from_bytes(raw, type, shape))(raw)

@@ -13,7 +13,7 @@ import tljax.quant
 from tests.llm.tiny_models import tiny_model
 from tljax.llm.files import Tensor, open_model, write_gguf
 from tljax.quant.formats import FORMATS
-from tljax.quant.quantizer import encode, encoding
+from tljax.quant.quantizer import WRITABLE, encode, encoding
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -33,6 +33,7 @@ GGML_ERROR = {
     "IQ4_XS": 0.0765,
 }
 BLOCK_TYPES = list(GGML_ERROR)
+READ_ONLY = ["IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S", "IQ1_M", "MXFP4"]
 # The types that the gguf package can write, which it does exactly as ggml.
 SIMPLE_TYPES = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"]
 
@@ -72,7 +73,13 @@ def distributions(shape):
 
 
 def test_every_block_format_is_tested():
-    assert set(BLOCK_TYPES) == {name for name, fmt in FORMATS.items() if not fmt.is_float}
+    assert {*BLOCK_TYPES, *READ_ONLY} == {name for name, fmt in FORMATS.items() if not fmt.is_float}
+
+
+@pytest.mark.parametrize("type", READ_ONLY)
+def test_formats_that_are_only_read_are_refused(type):
+    with pytest.raises(ValueError, match=f"reads {type} but cannot quantize to it; it writes .*Q4_K"):
+        tljax.quant.quantize(normal(2, 256), type.lower())
 
 
 @pytest.mark.parametrize("type", BLOCK_TYPES)
@@ -103,7 +110,7 @@ def test_float_types_round_to_nearest(type):
     assert encode(w, type).tobytes() == expected.tobytes()
 
 
-@pytest.mark.parametrize("type", FORMATS)
+@pytest.mark.parametrize("type", WRITABLE)
 def test_zeros_stay_zero(type):
     w = normal(4, 512)
     w[0] = 0
@@ -112,7 +119,7 @@ def test_zeros_stay_zero(type):
     assert not round_trip(w, type)[w == 0].any()
 
 
-@pytest.mark.parametrize("type", FORMATS)
+@pytest.mark.parametrize("type", WRITABLE)
 def test_constants_and_lone_values_survive(type):
     values = np.float32([1, -1, 0.05, -0.3, 77, -6e4])[:, None]
     for w in (values * np.ones((1, 256), np.float32), values * np.eye(1, 256, 37, np.float32)):
@@ -135,7 +142,7 @@ def test_weights_too_large_for_float16_are_refused(type, size):
         encode(w, type)
 
 
-@pytest.mark.parametrize("type", FORMATS)
+@pytest.mark.parametrize("type", WRITABLE)
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 def test_nan_and_infinity_are_refused(type, bad):
     for dtype in (np.float32, np.float16, jnp.bfloat16):
@@ -164,13 +171,13 @@ def test_q8_0_avoids_the_code_that_ggml_cannot_negate():
     assert blocks[:, 2:].view(np.int8).min() == -127
 
 
-@pytest.mark.parametrize("type", FORMATS)
+@pytest.mark.parametrize("type", WRITABLE)
 def test_empty_matrices(type):
     assert encode(np.zeros((0, 256)), type).shape == (0, FORMATS[type].row_bytes(256))
     assert encode(np.zeros((3, 0)), type).shape == (3, 0)
 
 
-@pytest.mark.parametrize("type", FORMATS)
+@pytest.mark.parametrize("type", WRITABLE)
 def test_bytes_do_not_depend_on_chunks_or_threads(type, monkeypatch):
     w = np.concatenate(list(distributions((2, 512)).values()))
     whole = encode(w, type)

@@ -6,9 +6,14 @@ Each multiplies in ggml's order, so that even the sign of a zero agrees.
 from collections.abc import Sequence
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from tljax.quant.grids import grid
+
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+# Twice the magnitudes of a four-bit float.
+_FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12)
 
 
 def _floats(raw: Array, dtype: type) -> Array:
@@ -31,7 +36,7 @@ def _signed(raw: Array) -> Array:
     return lax.bitcast_convert_type(raw, jnp.int8)
 
 
-def _levels(codes: Array, levels: Sequence[int]) -> Array:
+def _levels(codes: Array, levels: Sequence[int] | np.ndarray) -> Array:
     return jnp.asarray(levels, jnp.int8).at[codes].get(mode="promise_in_bounds")
 
 
@@ -116,3 +121,96 @@ def iq4_nl(block: Array) -> Array:
 def iq4_xs(block: Array) -> Array:
     scales = _fields(block[..., 4:8], 4, 1) | _fields(block[..., 2:4], 2, 1) << 4
     return _scaled(_levels(_fields(block[..., 8:], 4, 16), IQ4_LEVELS), _half(block, 0) * (scales - 32))
+
+
+def mxfp4(block: Array) -> Array:
+    """level * 2 ** (exponent - 128), put together as bits because XLA flushes subnormal products to zero."""
+    exponent, codes = block[..., :1].astype(jnp.int32), _fields(block[..., 1:], 4, 16)
+    levels = _levels(codes & 7, _FP4_LEVELS).astype(jnp.int32)
+    unscaled = lax.bitcast_convert_type(levels.astype(jnp.float32), jnp.int32)
+    biased = (unscaled >> 23) + exponent - 128
+    bits = jnp.where(biased > 0, biased << 23 | unscaled & 0x7FFFFF, levels << 21 + exponent)
+    bits = jnp.where(biased > 254, 0x7F800000, bits) | codes >> 3 << 31
+    return lax.bitcast_convert_type(jnp.where(levels == 0, 0, bits), jnp.float32)
+
+
+# The remaining formats store, for each run of four or eight values, the index of a point in a grid.
+
+
+def _runs(raw: Array, length: int) -> Array:
+    return raw.reshape(*raw.shape[:-1], raw.shape[-1] // length, length)
+
+
+def _joined(runs: Array) -> Array:
+    return runs.reshape(*runs.shape[:-2], runs.shape[-2] * runs.shape[-1])
+
+
+def _integers(raw: Array, dtype: type) -> Array:
+    return lax.bitcast_convert_type(_runs(raw, np.dtype(dtype).itemsize), dtype).astype(jnp.int32)
+
+
+def _four_fields(integers: Array, bits: int) -> Array:
+    """The four lowest bit fields of each integer."""
+    return _joined(jnp.stack([integers >> bits * i & 2**bits - 1 for i in range(4)], -1))
+
+
+def _points(name: str, indices: Array) -> Array:
+    return _joined(_levels(indices.astype(jnp.int32), grid(name)))
+
+
+def _with_parity(signs: Array) -> Array:
+    """Seven sign bits, and the eighth that makes the number of negative values even."""
+    return signs | (lax.population_count(signs) & 1) << 7
+
+
+def _signed_points(name: str, indices: Array, signs: Array, d: Array, scales: Array) -> Array:
+    return _scaled(_points(name, indices) * (1 - 2 * _fields(signs, 1, 1)), d * (2 * scales + 1))
+
+
+def _shifted_points(indices: Array, down: Array, d: Array, scales: Array) -> Array:
+    """Points of the IQ1 grid, with each equal part of the block moved up or down by an eighth."""
+    eighths = 8 * _runs(_points("IQ1_S", indices), 256 // down.shape[-1]) + (1 - 2 * down[..., None])
+    return _scaled(_joined(eighths), d / 8 * (2 * scales + 1))
+
+
+def iq3_s(block: Array) -> Array:
+    indices = block[..., 2:66] | _fields(block[..., 66:74], 1, 1) << 8
+    scales = _fields(block[..., 106:], 4, 1)
+    return _signed_points("IQ3_S", indices, block[..., 74:106], _half(block, 0), scales)
+
+
+def iq3_xxs(block: Array) -> Array:
+    words = _integers(block[..., 66:], jnp.int32)
+    signs = _with_parity(_four_fields(words, 7))
+    return _signed_points("IQ3_XXS", block[..., 2:66], signs, _half(block, 0) / 4, words >> 28 & 15)
+
+
+def iq2_s(block: Array) -> Array:
+    indices = block[..., 2:34] | _fields(block[..., 66:74], 2, 1) << 8
+    scales = _fields(block[..., 74:], 4, 1)
+    return _signed_points("IQ2_S", indices, block[..., 34:66], _half(block, 0) / 8, scales)
+
+
+def iq2_xs(block: Array) -> Array:
+    shorts, scales = _integers(block[..., 2:66], jnp.uint16), _fields(block[..., 66:], 4, 1)
+    return _signed_points("IQ2_XS", shorts & 511, _with_parity(shorts >> 9), _half(block, 0) / 8, scales)
+
+
+def iq2_xxs(block: Array) -> Array:
+    groups = _runs(block[..., 2:], 8)
+    indices, words = _joined(groups[..., :4]), _integers(_joined(groups[..., 4:]), jnp.int32)
+    signs = _with_parity(_four_fields(words, 7))
+    return _signed_points("IQ2_XXS", indices, signs, _half(block, 0) / 8, words >> 28 & 15)
+
+
+def iq1_s(block: Array) -> Array:
+    shorts = _integers(block[..., 34:], jnp.uint16)
+    indices = block[..., 2:34] | _four_fields(shorts, 3) << 8
+    return _shifted_points(indices, shorts >> 15, _half(block, 0), shorts >> 12 & 7)
+
+
+def iq1_m(block: Array) -> Array:
+    nibbles, shorts = _fields(block[..., 32:48], 4, 1), _integers(block[..., 48:], jnp.uint16)
+    # The float16 scale is spread over the top nibbles of the four shorts.
+    d = _half(block[..., 49::4] >> 4 | block[..., 51::4] & 0xF0, 0)
+    return _shifted_points(block[..., :32] | (nibbles & 7) << 8, nibbles >> 3, d, _four_fields(shorts, 3))

@@ -18,7 +18,7 @@ class Format:
     block_size: int
     block_bytes: int
     decode: Callable[[Array], Array] = field(repr=False)
-    # Byte offset of the f16 scale, where it leaves the block two bytes past a whole word.
+    # Byte offset of the scale, where it leaves the block one or two bytes past a whole word.
     lone_scale: int | None = None
     # Byte offset of a word that holds each value's fifth bit, in order.
     fifth_bits: int | None = None
@@ -55,6 +55,14 @@ FORMATS = {
         Format("Q6_K", 14, 256, 210, blocks.q6_k, lone_scale=208),
         Format("IQ4_NL", 20, 32, 18, blocks.iq4_nl, lone_scale=0),
         Format("IQ4_XS", 23, 256, 136, blocks.iq4_xs),
+        Format("IQ3_S", 21, 256, 110, blocks.iq3_s, lone_scale=0),
+        Format("IQ3_XXS", 18, 256, 98, blocks.iq3_xxs, lone_scale=0),
+        Format("IQ2_S", 22, 256, 82, blocks.iq2_s, lone_scale=0),
+        Format("IQ2_XS", 17, 256, 74, blocks.iq2_xs, lone_scale=0),
+        Format("IQ2_XXS", 16, 256, 66, blocks.iq2_xxs, lone_scale=0),
+        Format("IQ1_M", 29, 256, 56, blocks.iq1_m),
+        Format("IQ1_S", 19, 256, 50, blocks.iq1_s, lone_scale=0),
+        Format("MXFP4", 39, 32, 17, blocks.mxfp4, lone_scale=0),
     )
 }
 

@@ -3,9 +3,10 @@
 Each row is a run of 32-bit words, and a tile interleaves 16 rows word by word. One vector load then
 brings the same word of 16 rows, a decoder is plain word arithmetic, and no sum crosses lanes.
 
-A row's words are ggml's bytes with two changes. Where an f16 scale breaks the alignment, each pair of
-blocks is [both scales][first block's rest][second block's rest]. And a word of fifth bits holds
-value 4i + b at bit 8b + i, so that one shift and mask yields four values' bits, a byte each.
+A row's words are ggml's bytes with two changes. Where a scale breaks the alignment, the blocks whose
+scales fill a word (two with f16 scales, four with bytes) form a set: [the scales][each block's rest].
+And a word of fifth bits holds value 4i + b at bit 8b + i, so that one shift and mask yields four values'
+bits, a byte each.
 
 Every function takes NumPy or JAX arrays and returns the same kind.
 """
@@ -52,9 +53,10 @@ def to_blocks(words: Any, format: Format, k: int) -> Any:
     if (at := format.lone_scale) is None:
         blocks = raw[:, : count * size].reshape(n, count, size)
     else:
-        pairs = _pad(raw, 1, 2 * size).reshape(n, -(-count // 2), 2 * size)
-        scales = pairs[..., :4].reshape(n, 2 * pairs.shape[1], 2)
-        rest = pairs[..., 4:].reshape(n, 2 * pairs.shape[1], size - 2)
+        width, members = _lone_scales(format)
+        sets = _pad(raw, 1, members * size).reshape(n, -(-count // members), members * size)
+        scales = sets[..., :4].reshape(n, members * sets.shape[1], width)
+        rest = sets[..., 4:].reshape(n, members * sets.shape[1], size - width)
         blocks = xp.concatenate([rest[..., :at], scales, rest[..., at:]], axis=-1)[:, :count]
     return _swap_fifth_bits(blocks, format, _BIT_SWAPS[::-1])
 
@@ -65,12 +67,19 @@ def _arrange_blocks(raw: Any, format: Format) -> Any:
     blocks = _swap_fifth_bits(raw.reshape(n, raw.shape[1] // size, size), format, _BIT_SWAPS)
     if (at := format.lone_scale) is None:
         return blocks.reshape(raw.shape)
-    count = -(-blocks.shape[1] // 2)
-    pairs = _pad(blocks, 1, 2).reshape(n, count, 2, size)
-    rest = pairs[..., 2:] if at == 0 else pairs[..., :at]
-    parts = [pairs[:, :, 0, at : at + 2], pairs[:, :, 1, at : at + 2], rest[:, :, 0], rest[:, :, 1]]
-    # An odd last block keeps its pair's scale word, but not the absent partner's body.
-    return xp.concatenate(parts, axis=-1).reshape(n, count * 2 * size)[:, : -(-raw.shape[1] // 4) * 4]
+    width, members = _lone_scales(format)
+    count = -(-blocks.shape[1] // members)
+    sets = _pad(blocks, 1, members).reshape(n, count, members, size)
+    rest = sets[..., width:] if at == 0 else sets[..., :at]
+    parts = [part[:, :, i] for part in (sets[..., at : at + width], rest) for i in range(members)]
+    # A short last set keeps its whole word of scales, but not the absent blocks' bodies.
+    return xp.concatenate(parts, axis=-1).reshape(n, count * members * size)[:, : -(-raw.shape[1] // 4) * 4]
+
+
+def _lone_scales(format: Format) -> tuple[int, int]:
+    """The bytes of a lone scale, and how many share a word."""
+    width = format.block_bytes % 4
+    return width, 4 // width
 
 
 def _swap_fifth_bits(blocks: Any, format: Format, swaps: tuple[tuple[int, int], ...]) -> Any:

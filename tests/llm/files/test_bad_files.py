@@ -58,7 +58,7 @@ BAD_FILES = {
     "alignment is 0": start(keys=1) + setting(b"general.alignment", 0),
     "claims 1,000 dimensions": start(1) + string(b"t") + struct.pack("<I", 1000),
     "bytes up to the end of tensor": start(1) + tensor((2**40, 2**40)),
-    "the unsupported type IQ2_XXS": start(1) + tensor((256,), kind=16),
+    "the unsupported type TQ1_0": start(1) + tensor((256,), kind=34),
     r"'a\\nb' has the unknown type 999": start(1) + tensor(kind=999, name=b"a\nb"),
     "rows of 32, which Q4_K cannot hold": start(1) + tensor(kind=12),
     "overlaps another": start(2) + tensor() + tensor(offset=32, name=b"u") + bytes(512),

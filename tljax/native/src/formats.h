@@ -1,42 +1,10 @@
-// One decoder for each weight format. A decoder reads one block of kLanes weight rows, a row to a lane,
-// from the layout that layout.py describes.
-//
-// In a quantized block, value = d * scale(group) * (code - kOffset) + bias(group). `codes(j)` holds the
-// codes of values 4j to 4j + 3, a byte each, and byte g % 4 of `scales(g)` is the scale of group g.
+// One decoder for each weight format, and the table of them. block.h says what a decoder gives.
 #pragma once
 
-#include "matrix.h"
-#include "simd.h"
+#include "block.h"
+#include "grid_formats.h"
 
 namespace tljax {
-
-template <int kValuesInBlock, int kBytesInBlock>
-struct Block {
-  static constexpr int kValues = kValuesInBlock, kBytes = kBytesInBlock, kGroup = 32, kOffset = 0;
-  static constexpr bool kFloat = false, kBiased = false, kSigned = false, kSignedScales = true;
-
-  INLINE Block(const uint32_t* rows, int64_t index) {
-    if constexpr (kBytes % 4 == 0) {
-      body = rows + index * (kBytes / 4) * kTileRows;
-    } else {
-      const uint32_t* pair = rows + (index >> 1) * (kBytes / 2) * kTileRows;
-      body = pair + (1 + (index & 1) * (kBytes / 4)) * kTileRows;
-      lone_scale = load<Words>(pair) >> uint32_t(16 * (index & 1));
-    }
-  }
-  INLINE Words word(int i) const { return load<Words>(body + i * kTileRows); }
-  INLINE Floats d() const { return low_half(kBytes % 4 ? lone_scale : word(0)); }
-  // Runs of `run` words hold their low nibbles first, then their high ones.
-  INLINE Words nibbles(int first, int run, int j) const {
-    return field(word(first + j / (2 * run) * run + j % run), j / run % 2 * 4, 4);
-  }
-  INLINE Words crumbs(int first, int j, int to = 0) const {
-    return field(word(first + j / 32 * 8 + j % 8), j / 8 % 4 * 2, 2, to);
-  }
-
-  const uint32_t* body;
-  Words lone_scale{};
-};
 
 struct Q4_0 : Block<32, 18> {
   using Block::Block;
@@ -147,6 +115,20 @@ struct IQ4_XS : Block<256, 136> {
   }
 };
 
+// Twice the values of a four-bit float, plus 12.
+constexpr int8_t kFp4Codes[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
+struct MXFP4 : Block<32, 17> {
+  using Block::Block;
+  static constexpr int kBits = 8, kOffset = 12;
+  INLINE Words codes(int j) const { return look_up(kFp4Codes, nibbles(0, 4, j)); }
+  // 2^(exponent - 128). The two subnormal powers give zero, as they would on XLA's threads anyway.
+  INLINE Floats d() const {
+    const Ints exponent = unsigned_byte(lone_scale, 0);
+    return Floats((exponent + (exponent > 0)) << 23);
+  }
+};
+
 // A float format's block is one word, and `value(i)` its i-th value.
 template <int kValues>
 struct FloatBlock : Block<kValues, 4> {
@@ -200,9 +182,17 @@ bool with_format(int id, Visitor visit) {
     case 12: return visit(Tag<Q4_K>{}), true;
     case 13: return visit(Tag<Q5_K>{}), true;
     case 14: return visit(Tag<Q6_K>{}), true;
+    case 16: return visit(Tag<IQ2_XXS>{}), true;
+    case 17: return visit(Tag<IQ2_XS>{}), true;
+    case 18: return visit(Tag<IQ3_XXS>{}), true;
+    case 19: return visit(Tag<IQ1_S>{}), true;
     case 20: return visit(Tag<IQ4_NL>{}), true;
+    case 21: return visit(Tag<IQ3_S>{}), true;
+    case 22: return visit(Tag<IQ2_S>{}), true;
     case 23: return visit(Tag<IQ4_XS>{}), true;
+    case 29: return visit(Tag<IQ1_M>{}), true;
     case 30: return visit(Tag<BF16>{}), true;
+    case 39: return visit(Tag<MXFP4>{}), true;
     default: return false;
   }
 }

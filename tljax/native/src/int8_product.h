@@ -55,18 +55,25 @@ struct BlockProduct {
 
   template <class Source>
   INLINE void add_group(const Source (&w)[2], int g) {
-    constexpr int kWords = F::kGroup / 4;
+    constexpr int kRuns = F::kGroup / kSummed<F>;
+    UNROLLED for (int i = 0; i < kRuns; ++i) add_run(w, g, g * kRuns + i);
+  }
+
+  // A run of group g whose products are summed in 16 bits.
+  template <class Source>
+  INLINE void add_run(const Source (&w)[2], int g, int run) {
+    constexpr int kWords = kSummed<F> / 4;
     UShorts pairs[R][2];
     UNROLLED for (int i = 0; i < kWords; ++i) {
-      const Words codes[2] = {w[0].codes(g * kWords + i), w[1].codes(g * kWords + i)};
+      const Words codes[2] = {w[0].codes(run * kWords + i), w[1].codes(run * kWords + i)};
       UNROLLED for (int r = 0; r < R; ++r) {
-        const Words values = row(r).four_values(g * kWords + i);
+        const Words values = row(r).four_values(run * kWords + i);
         UNROLLED for (int v = 0; v < 2; ++v) {
           if constexpr (F::kSigned) {
             totals[r][v] += scale_pairs(multiply_signed_pairs(codes[v], values), w[v].scale(g));
             pin(totals[r][v]);
           } else {
-            pairs[r][v] = (i ? pairs[r][v] : row(r).starting_pairs(g)) + multiply_pairs(codes[v], values);
+            pairs[r][v] = (i ? pairs[r][v] : row(r).starting_pairs(run)) + multiply_pairs(codes[v], values);
             pin(pairs[r][v]);
           }
         }
@@ -76,7 +83,7 @@ struct BlockProduct {
       UNROLLED for (int v = 0; v < 2; ++v) {
         const Shorts scale = w[v].scale(g);
         UNROLLED for (int r = 0; r < R; ++r) totals[r][v] += scale_pairs(pairs[r][v], scale);
-        if constexpr (R == 1) pin(totals[0][v]);
+        if constexpr (R == 1 || kSummed<F> < F::kGroup) UNROLLED for (int r = 0; r < R; ++r) pin(totals[r][v]);
       }
     }
   }

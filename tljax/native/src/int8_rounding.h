@@ -12,15 +12,19 @@ namespace tljax {
 template <class F>
 constexpr int kCentre = F::kBits == 5 ? 16 : F::kOffset;
 
+// The values in such a sum. Codes of seven bits fill it after eight, so their groups take several.
+template <class F>
+constexpr int kSummed = F::kBits == 7 ? 8 : F::kGroup;
+
 template <class F>
 struct RoundedBlock {
   int8_t values[F::kValues];
   float scale;
   float sums[F::kBiased ? kGroups<F> : 1];
-  int16_t centring[kCentre<F> ? kGroups<F> : 1][2];
+  int16_t centring[kCentre<F> ? F::kValues / kSummed<F> : 1][2];
 
   INLINE Words four_values(int j) const { return splat(load<uint32_t>(values + 4 * j)); }
-  INLINE UShorts starting_pairs(int g) const { return UShorts(splat(kCentre<F> ? load<uint32_t>(centring[g]) : 0u)); }
+  INLINE UShorts starting_pairs(int i) const { return UShorts(splat(kCentre<F> ? load<uint32_t>(centring[i]) : 0u)); }
 
   void round(const float* __restrict x) {
     // Compared as integers, a NaN is the largest magnitude, so it reaches the result through the scale.
@@ -32,7 +36,14 @@ struct RoundedBlock {
       const float shifted = x[i] * inverse + 0x1.8p23f;  // Leaves the nearest integer in the low bits.
       values[i] = int8_t(load<uint32_t>(&shifted));
     }
-    if constexpr (F::kBiased || kCentre<F>) {
+    if constexpr (kSummed<F> < F::kGroup) {
+      static_assert(kSummed<F> == 8 && !F::kBiased);
+      for (int i = 0; i < F::kValues / 8; ++i) {
+        const int8_t* eight = values + 8 * i;
+        centring[i][0] = -kCentre<F> * (eight[0] + eight[1] + eight[4] + eight[5]);
+        centring[i][1] = -kCentre<F> * (eight[2] + eight[3] + eight[6] + eight[7]);
+      }
+    } else if constexpr (F::kBiased || kCentre<F>) {
       for (int g = 0; g < kGroups<F>; ++g) sum_group(g);
     }
   }

@@ -33,6 +33,7 @@ typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t UShorts __attribute__((vector_size(4 * kLanes)));
+typedef uint64_t Longs __attribute__((vector_size(4 * kLanes)));
 typedef uint8_t Bytes __attribute__((vector_size(4 * kLanes)));
 
 using Half = uint16_t;
@@ -74,6 +75,12 @@ INLINE Words shuffle_bytes(Words word, uint32_t selector) {
 INLINE Ints unsigned_byte(Words word, int byte) {
   return Ints(byte == 0 ? word & 255 : byte == 3 ? word >> 24 : shuffle_bytes(word, 0x80808000 + byte));
 }
+
+// A byte of each word, in all four of the word's bytes.
+INLINE Words repeat_byte(Words word, int byte) { return shuffle_bytes(word, 0x01010101 * byte); }
+
+// The two bytes of one half of each word, as the word's shorts.
+INLINE Words widen_bytes(Words word, int half) { return shuffle_bytes(word, 0x80018000 + 0x00020002 * half); }
 
 // A byte of each word, in both of the word's shorts.
 template <bool kSigned>
@@ -138,6 +145,11 @@ INLINE void pin([[maybe_unused]] Vector& value) {
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 INLINE Ints unsigned_byte(Words word, int byte) { return Ints((word >> (8 * byte)) & 255); }
+INLINE Words repeat_byte(Words word, int byte) { return Words(unsigned_byte(word, byte)) * 0x01010101; }
+
+INLINE Words widen_bytes(Words word, int half) {
+  return Words(unsigned_byte(word, 2 * half) | unsigned_byte(word, 2 * half + 1) << 16);
+}
 
 template <bool kSigned>
 INLINE Shorts spread_byte(Words word, int byte) {
@@ -209,19 +221,47 @@ INLINE Floats byte_value(Words word, int byte) {
 INLINE Floats high_half(Words word) { return low_half(word >> 16); }
 INLINE Floats load_floats(const float* from) { return load<Floats>(from); }
 
-// Exchanges the off-diagonal runs of kRun lanes between two rows.
-template <int kRun, int... kLane>
-INLINE void exchange(Floats& a, Floats& b, std::integer_sequence<int, kLane...>) {
 #if defined(__clang__)
 #define SHUFFLE(...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
 #define SHUFFLE(...) __builtin_shuffle(a, b, Ints{__VA_ARGS__})
 #endif
+
+using EachLane = std::make_integer_sequence<int, kLanes>;
+
+// Each lane's entry of a table, where lane i's index lies 4i bytes past `indices`. Plain loads beat the gather
+// instructions, which many processors run slowly.
+template <class Index, int... kLane>
+INLINE Words gather(const uint32_t* table, const Index* indices, std::integer_sequence<int, kLane...>) {
+  return Words{table[indices[4 / sizeof(Index) * kLane]]...};
+}
+
+// Entries of two words for lanes 0, 1, 4, 5 and so on.
+template <class Index, int... kEntry>
+INLINE Longs gather_half(const uint32_t* table, const Index* indices, std::integer_sequence<int, kEntry...>) {
+  return Longs{load<uint64_t>(table + size_t{2} * indices[4 / sizeof(Index) * (kEntry / 2 * 4 + kEntry % 2)])...};
+}
+
+// Both words of each lane's entry. They are loaded in the order that lets no shuffle leave its 16 bytes.
+template <class Index, int... kLane>
+INLINE void gather_pairs(const uint32_t* table, const Index* indices, Words (&words)[2],
+                         std::integer_sequence<int, kLane...>) {
+  constexpr std::make_integer_sequence<int, kLanes / 2> entries;
+  const Floats a = Floats(gather_half(table, indices, entries));
+  const Floats b = Floats(gather_half(table, indices + 8 / sizeof(Index), entries));
+  words[0] = Words(SHUFFLE((kLane / 4 * 4 + kLane % 2 * 2 + (kLane & 2 ? kLanes : 0))...));
+  words[1] = Words(SHUFFLE((kLane / 4 * 4 + kLane % 2 * 2 + (kLane & 2 ? kLanes : 0) + 1)...));
+}
+
+// Exchanges the off-diagonal runs of kRun lanes between two rows.
+template <int kRun, int... kLane>
+INLINE void exchange(Floats& a, Floats& b, std::integer_sequence<int, kLane...>) {
   const Floats first = SHUFFLE((kLane & kRun ? kLanes + kLane - kRun : kLane)...);
   b = SHUFFLE((kLane & kRun ? kLanes + kLane : kLane + kRun)...);
   a = first;
-#undef SHUFFLE
 }
+
+#undef SHUFFLE
 
 template <int kRun = kLanes / 2>
 INLINE void transpose(Floats (&rows)[kLanes]) {

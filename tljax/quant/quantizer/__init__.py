@@ -1,5 +1,5 @@
 """Turns float matrices into ggml's block formats."""
 
-from tljax.quant.quantizer.encoding import encode
+from tljax.quant.quantizer.encoding import WRITABLE, encode
 
-__all__ = ["encode"]
+__all__ = ["WRITABLE", "encode"]

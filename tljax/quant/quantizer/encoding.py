@@ -18,11 +18,14 @@ _CHUNK = 1 << 18
 _LEAST_SHARE = 1 << 16  # weights that are worth another thread
 _MAX_THREADS = 8  # more would mostly wait for the interpreter lock
 _FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
+WRITABLE = (*_FLOATS, *SCHEMES)
 
 
 def encode(w: ArrayLike, type: str) -> np.ndarray:
     """The bytes of the float matrix `w` [n, k] in a ggml format, as uint8 [n, bytes a row]."""
     fmt, w = lookup(type), _as_matrix(w)
+    if fmt.name not in WRITABLE:
+        raise ValueError(f"tljax reads {fmt.name} but cannot quantize to it; it writes {', '.join(WRITABLE)}")
     out = np.empty((len(w), fmt.row_bytes(w.shape[1])), np.uint8)
     weights, blocks = w.reshape(-1, fmt.block_size), out.reshape(-1, fmt.block_bytes)
     encode_chunk = _encode_floats if fmt.is_float else _encode_blocks

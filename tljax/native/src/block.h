@@ -1,0 +1,42 @@
+// What the formats' decoders share. A decoder reads one block of kLanes weight rows, a row to a lane,
+// from the layout that layout.py describes.
+//
+// In a quantized block, value = d * scale(group) * (code - kOffset) + bias(group). `codes(j)` holds the
+// codes of values 4j to 4j + 3, a byte each, and byte g % 4 of `scales(g)` is the scale of group g.
+#pragma once
+
+#include "matrix.h"
+#include "simd.h"
+
+namespace tljax {
+
+template <int kValuesInBlock, int kBytesInBlock>
+struct Block {
+  static constexpr int kValues = kValuesInBlock, kBytes = kBytesInBlock, kGroup = 32, kOffset = 0;
+  static constexpr bool kFloat = false, kBiased = false, kSigned = false, kSignedScales = true;
+
+  INLINE Block(const uint32_t* rows, int64_t index) {
+    if constexpr (kBytes % 4 == 0) {
+      body = rows + index * (kBytes / 4) * kTileRows;
+    } else {
+      constexpr uint64_t kMembers = 4 / (kBytes % 4);
+      const uint32_t* set = rows + index / kMembers * (kMembers * kBytes / 4) * kTileRows;
+      body = set + (1 + index % kMembers * (kBytes / 4)) * kTileRows;
+      lone_scale = load<Words>(set) >> uint32_t(32 / kMembers * (index % kMembers));
+    }
+  }
+  INLINE Words word(int i) const { return load<Words>(body + i * kTileRows); }
+  INLINE Floats d() const { return low_half(kBytes % 4 ? lone_scale : word(0)); }
+  // Runs of `run` words hold their low nibbles first, then their high ones.
+  INLINE Words nibbles(int first, int run, int j) const {
+    return field(word(first + j / (2 * run) * run + j % run), j / run % 2 * 4, 4);
+  }
+  INLINE Words crumbs(int first, int j, int to = 0) const {
+    return field(word(first + j / 32 * 8 + j % 8), j / 8 % 4 * 2, 2, to);
+  }
+
+  const uint32_t* body;
+  Words lone_scale{};
+};
+
+}  // namespace tljax
