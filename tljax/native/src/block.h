@@ -2,7 +2,7 @@
 // from the layout that layout.py describes.
 //
 // In a quantized block, value = d * scale(group) * (code - kOffset) + bias(group). `codes(j)` holds the
-// codes of values 4j to 4j + 3, a byte each, and byte g % 4 of `scales(g)` is the scale of group g.
+// codes of values 4j to 4j + 3, a byte each, and byte `scale_byte(g)` of `scales(g)` is the scale of group g.
 #pragma once
 
 #include "matrix.h"
@@ -13,7 +13,7 @@ namespace tljax {
 template <int kValuesInBlock, int kBytesInBlock>
 struct Block {
   static constexpr int kValues = kValuesInBlock, kBytes = kBytesInBlock, kGroup = 32, kOffset = 0;
-  static constexpr bool kFloat = false, kBiased = false, kSigned = false, kSignedScales = true;
+  static constexpr bool kFloat = false, kBiased = false, kSigned = false, kSignedScales = true, kLookedUp = false;
 
   INLINE Block(const uint32_t* rows, int64_t index) {
     if constexpr (kBytes % 4 == 0) {
@@ -27,6 +27,7 @@ struct Block {
   }
   INLINE Words word(int i) const { return load<Words>(body + i * kTileRows); }
   INLINE Floats d() const { return low_half(kBytes % 4 ? lone_scale : word(0)); }
+  static constexpr int scale_byte(int g) { return g % 4; }
   // Runs of `run` words hold their low nibbles first, then their high ones.
   INLINE Words nibbles(int first, int run, int j) const {
     return field(word(first + j / (2 * run) * run + j % run), j / run % 2 * 4, 4);

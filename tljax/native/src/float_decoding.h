@@ -14,7 +14,9 @@ template <class F>
 INLINE void decode_block(const F& block, int half, Strip* __restrict panel) {
   Words codes[F::kValues / 4];
   Floats steps[kGroups<F>], bases[kGroups<F>];
-  UNROLLED for (int j = 0; j < F::kValues / 4; ++j) codes[j] = block.codes(j);
+  if constexpr (!F::kLookedUp) {
+    UNROLLED for (int j = 0; j < F::kValues / 4; ++j) codes[j] = block.codes(j);
+  }
   UNROLLED for (int g = 0; g < kGroups<F>; ++g) {
     steps[g] = code_step(block, g);
     if constexpr (F::kBiased) bases[g] = block.bias(g);
@@ -22,7 +24,8 @@ INLINE void decode_block(const F& block, int half, Strip* __restrict panel) {
   }
   ROLLED for (int g = 0; g < kGroups<F>; ++g) {
     UNROLLED for (int j = 0; j < F::kGroup; ++j) {
-      const Floats code = byte_value<F::kSigned>(codes[g * (F::kGroup / 4) + j / 4], j % 4);
+      const int word = g * (F::kGroup / 4) + j / 4;
+      const Floats code = byte_value<F::kSigned>(F::kLookedUp ? block.codes(word) : codes[word], j % 4);
       panel[g * F::kGroup + j].half[half] = fma(code, steps[g], bases[g]);
     }
   }
@@ -88,11 +91,10 @@ Strip float_row_times_strip(const float* x, const float* sums, const Weights& w,
   } else {
     for (int64_t b = 0; b < w.k / F::kValues; ++b) {
       const F blocks[2] = {F(rows[0], b), F(rows[1], b)};
-      UNROLLED for (int g = 0; g < kGroups<F>; ++g, x += F::kGroup, ++sums) {
-        prefetch_weights(blocks[0], blocks[1], g, kGroups<F>);
-        add_row_times_group(blocks, g, x, *sums, totals);
-        forget_loads();
-      }
+      for_each_group(blocks[0], blocks[1], [&](int g) INLINE_LAMBDA {
+        add_row_times_group(blocks, g, x, *sums++, totals);
+        x += F::kGroup;
+      });
     }
   }
   return totals;

@@ -157,20 +157,25 @@ struct Iq1S : ShiftedPoints<50> {
 // product calls.
 template <class P>
 struct GridBlock : P {
-  static constexpr bool kSignedScales = false;
+  static constexpr bool kSignedScales = false, kLookedUp = true;
 
-  INLINE GridBlock(const uint32_t* rows, int64_t index) : P(rows, index) { look_up_points(*this, all_codes); }
+  INLINE GridBlock(const uint32_t* rows, int64_t index) : P(rows, index) { look_up_points(*this, all_codes, all_scales); }
   INLINE Words codes(int j) const { return all_codes[j]; }
-  INLINE Words scales(int g) const { return (2 * P::scale(g) + 1) << (g % 4 * 8); }
+  INLINE Words scales(int g) const { return all_scales[g]; }
+  static constexpr int scale_byte(int) { return 0; }
 
  private:
-  __attribute__((noinline)) static void look_up_points(const P& block, Words* __restrict codes) {
+  __attribute__((noinline)) static void look_up_points(const P& block, Words* __restrict codes,
+                                                       Words* __restrict scales) {
     using Index = typename P::Index;
     constexpr int kInWord = 4 / sizeof(Index), kPoints = 8 / P::kGrid.kWordsInPoint, kWords = kPoints / kInWord;
     Words indices[8][kWords];
-    UNROLLED for (int i = 0; i < 8 * kWords; ++i) indices[i / kWords][i % kWords] = block.indices(i / kWords, i % kWords);
+    UNROLLED for (int part = 0; part < 8; ++part) {
+      UNROLLED for (int i = 0; i < kWords; ++i) indices[part][i] = block.indices(part, i);
+    }
+    UNROLLED for (int g = 0; g < 256 / P::kGroup; ++g) scales[g] = 2 * block.scale(g) + 1;
     ROLLED for (int part = 0; part < 8; ++part, codes += 8) {
-      const auto index = [&](int i) { return reinterpret_cast<const Index*>(&indices[part][i / kInWord]) + i % kInWord; };
+      const auto index = [&](int i) { return (const Index*)&indices[part][i / kInWord] + i % kInWord; };
       Words signs[4];
       UNROLLED for (int i = 0; i < 4; ++i) signs[i] = block.signs(part, i);
       UNROLLED for (int i = 0; i < 4; ++i) {
@@ -185,7 +190,7 @@ struct GridBlock : P {
     }
   }
 
-  Words all_codes[64];
+  Words all_codes[64], all_scales[256 / P::kGroup];
 };
 
 using IQ3_S = GridBlock<Iq3S>;

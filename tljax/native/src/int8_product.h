@@ -14,7 +14,7 @@ struct PackedBlock {
   INLINE Floats d() const { return block.d(); }
   INLINE Shorts scale(int g) const {
     if constexpr (kGroups<F> == 1) return Shorts{} + 1;
-    else return spread_byte<F::kSignedScales>(block.scales(g), g % 4);
+    else return spread_byte<F::kSignedScales>(block.scales(g), F::scale_byte(g));
   }
   INLINE Floats bias(int g) const {
     if constexpr (kCentre<F> == F::kOffset) return block.bias(g);
@@ -30,7 +30,8 @@ struct UnpackedBlock {
   Floats biases[F::kBiased ? kGroups<F> : 1], block_scale;
 
   INLINE void unpack_group(const PackedBlock<F>& from, int g) {
-    UNROLLED for (int j = g * F::kGroup / 4; j < (g + 1) * F::kGroup / 4; ++j) all_codes[j] = from.codes(j);
+    constexpr int kWords = F::kGroup / 4;
+    UNROLLED for (int i = 0; i < kWords; ++i) all_codes[g * kWords + i] = from.codes(g * kWords + i);
   }
   INLINE void unpack_scales(const PackedBlock<F>& from) {
     UNROLLED for (int g = 0; g < kGroups<F>; ++g) {
@@ -82,8 +83,10 @@ struct BlockProduct {
     if constexpr (!F::kSigned) {
       UNROLLED for (int v = 0; v < 2; ++v) {
         const Shorts scale = w[v].scale(g);
-        UNROLLED for (int r = 0; r < R; ++r) totals[r][v] += scale_pairs(pairs[r][v], scale);
-        if constexpr (R == 1 || kSummed<F> < F::kGroup) UNROLLED for (int r = 0; r < R; ++r) pin(totals[r][v]);
+        UNROLLED for (int r = 0; r < R; ++r) {
+          totals[r][v] += scale_pairs(pairs[r][v], scale);
+          if constexpr (R == 1 || kSummed<F> < F::kGroup) pin(totals[r][v]);
+        }
       }
     }
   }
@@ -115,11 +118,7 @@ Strip int8_row_times_strip(const RoundedBlock<F>* x, const Weights& w, int64_t s
   for (int64_t b = 0; b < w.k / F::kValues; ++b) {
     const PackedBlock<F> packed[2] = {{F(rows[0], b)}, {F(rows[1], b)}};
     BlockProduct<F, 1> product{x + b};
-    UNROLLED for (int g = 0; g < kGroups<F>; ++g) {
-      prefetch_weights(packed[0].block, packed[1].block, g, kGroups<F>);
-      product.add_group(packed, g);
-      forget_loads();
-    }
+    for_each_group(packed[0].block, packed[1].block, [&](int g) INLINE_LAMBDA { product.add_group(packed, g); });
     product.finish(packed, &sums);
   }
   return sums;
@@ -149,11 +148,9 @@ void int8_rows_times_strip(const RoundedRows<F>& x, const Weights& w, int64_t st
     ROLLED for (int b = 0; b < blocks; ++b) {
       const int64_t index = span * kBlocksInSpan + b;
       const PackedBlock<F> packed[2] = {{F(rows[0], index)}, {F(rows[1], index)}};
-      UNROLLED for (int g = 0; g < kGroups<F>; ++g) {
-        prefetch_weights(packed[0].block, packed[1].block, g, kGroups<F>);
+      for_each_group(packed[0].block, packed[1].block, [&](int g) INLINE_LAMBDA {
         UNROLLED for (int v = 0; v < 2; ++v) unpacked[b][v].unpack_group(packed[v], g);
-        forget_loads();
-      }
+      });
       UNROLLED for (int v = 0; v < 2; ++v) unpacked[b][v].unpack_scales(packed[v]);
     }
     for (int64_t row = 0; row < x.count; row += kInt8Rows) {
