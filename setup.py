@@ -12,7 +12,8 @@ SOURCES = Path("tljax/native/src")
 # -w, because GCC 12 prints thousands of false warnings about its own AVX-512 header.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-fno-strict-aliasing", "-pthread", "-w"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-X86_SETS = {"avx2": AVX2, "avx512": [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]}
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+X86_SETS = {"avx2": AVX2, "avx512": AVX512, "avx512vnni": [*AVX512, "-mavx512vnni"]}
 
 
 class BuildLibraries(build_ext):

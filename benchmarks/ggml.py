@@ -74,13 +74,13 @@ def _buffer_types(ggml: SimpleNamespace) -> Iterator[int]:
 
 @contextmanager
 def products(raw: np.ndarray, type: str, x: np.ndarray, copies: int) -> Iterator[Callable[[], np.ndarray]]:
-    """A function that multiplies the row x by `copies` copies of a weight, and gives the last result."""
-    ggml, n, k = library(), len(raw), x.size
+    """A function that multiplies x [..., k] by `copies` copies of a weight, and gives the last result."""
+    ggml, n, k = library(), len(raw), x.shape[-1]
     for buffer_type in _buffer_types(ggml):
         stored, working = (ggml.init(_InitParams(1 << 22, None, True)) for _ in range(2))
         weights = [ggml.new_tensor_2d(stored, FORMATS[type].ggml_id, k, n) for _ in range(copies)]
-        row = ggml.new_tensor_2d(working, FORMATS["F32"].ggml_id, k, 1)
-        results = [ggml.mul_mat(working, weight, row) for weight in weights]
+        rows = ggml.new_tensor_2d(working, FORMATS["F32"].ggml_id, k, x.size // k)
+        results = [ggml.mul_mat(working, weight, rows) for weight in weights]
         buffers = [
             ggml.backend_alloc_ctx_tensors_from_buft(stored, buffer_type),
             ggml.backend_alloc_ctx_tensors_from_buft(working, ggml.backend_cpu_buffer_type()),
@@ -91,8 +91,8 @@ def products(raw: np.ndarray, type: str, x: np.ndarray, copies: int) -> Iterator
                 for weight, result in zip(weights, results, strict=True):
                     ggml.backend_tensor_set(weight, raw.ctypes.data, 0, raw.nbytes)
                     ggml.build_forward_expand(graph, result)
-                ggml.backend_tensor_set(row, x.ctypes.data, 0, x.nbytes)
-                yield functools.partial(_compute, graph, results[-1], n)
+                ggml.backend_tensor_set(rows, x.ctypes.data, 0, x.nbytes)
+                yield functools.partial(_compute, graph, results[-1], (*x.shape[:-1], n))
                 return
         finally:
             for buffer, context in zip(buffers, (stored, working), strict=True):
@@ -100,8 +100,8 @@ def products(raw: np.ndarray, type: str, x: np.ndarray, copies: int) -> Iterator
                 ggml.free(context)
 
 
-def _compute(graph: int, result: int, n: int) -> np.ndarray:
-    ggml, out = library(), np.empty(n, np.float32)
+def _compute(graph: int, result: int, shape: tuple[int, ...]) -> np.ndarray:
+    ggml, out = library(), np.empty(shape, np.float32)
     ggml.backend_graph_compute(ggml.backend, graph)
     ggml.backend_tensor_get(result, out.ctypes.data, 0, out.nbytes)
     return out

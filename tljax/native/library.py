@@ -12,7 +12,7 @@ import jax
 MISSING = "tljax was installed without its native library: install a C++ compiler, then reinstall tljax"
 
 # In rising order. Each is a separate library, so that no wide instruction leaks into a narrower one.
-INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+INSTRUCTION_SETS = ("portable", "avx2", "avx512", "avx512vnni")
 _HANDLERS = (
     "qmatmul",
     "qmatmul_backward",

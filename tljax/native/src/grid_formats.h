@@ -6,21 +6,33 @@
 
 namespace tljax {
 
-// The table of a grid's points, a byte to a coordinate.
+// A grid's points, in two forms.
 template <int kPoints, int kCoordinates>
 struct Grid {
-  static constexpr int kWordsInPoint = kCoordinates / 4;
+  static constexpr int kSize = kPoints, kWordsInPoint = kCoordinates / 4, kDigitBits = 16 / kCoordinates;
+  // A code for each coordinate, a byte each.
   alignas(64) uint32_t words[kPoints * kWordsInPoint] = {};
+  // A digit for each coordinate, which indexes `level_codes`. The even ones fill the low byte.
+  alignas(64) uint16_t digits[kPoints] = {};
+  int8_t level_codes[16] = {};
 
   template <int kLevels>
   constexpr Grid(const char* bits, const int (&levels)[kLevels], int offset) {
+    for (int i = 0; i < kLevels; ++i) level_codes[i] = levels[i] + offset;
     for (int number = 0, byte = 0; byte < kPoints * kCoordinates; ++number) {
       const char digit = bits[number / 4];
       if (!((digit < 'a' ? digit - '0' : digit - 'a' + 10) >> number % 4 & 1)) continue;
       for (int i = 0, rest = number; i < kCoordinates; ++i, ++byte, rest /= kLevels) {
-        words[byte / 4] |= uint32_t(levels[rest % kLevels] + offset) << byte % 4 * 8;
+        words[byte / 4] |= uint32_t(level_codes[rest % kLevels]) << byte % 4 * 8;
+        digits[byte / kCoordinates] |= rest % kLevels << (i % 2 * 8 + i / 2 * kDigitBits);
       }
     }
+  }
+
+  // The codes of coordinates 4j to 4j + 3, from a point's digits in both shorts of a word.
+  INLINE Words expand(Words point, int j) const {
+    const UShorts shifts = UShorts(splat(uint32_t(kDigitBits * (2 * j | (2 * j + 1) << 16))));
+    return look_up(level_codes, field(Words(UShorts(point) >> shifts), 0, kDigitBits));
   }
 };
 
@@ -53,7 +65,7 @@ struct Points : Block<256, kBytes> {
   // The grid holds kOffset plus a magnitude. `mask` picks each byte's sign out of `signs`.
   static INLINE Words with_signs(Words codes, Words signs, uint32_t mask) {
     const Bytes positive = Bytes(codes), negative = uint8_t(2 * kOffset) - positive;
-    return Words(Bytes(signs & mask) == Bytes(splat(mask)) ? negative : positive);
+    return Words(Bytes(signs & mask) == Bytes{} ? positive : negative);
   }
 };
 
@@ -180,7 +192,14 @@ struct GridBlock : P {
       UNROLLED for (int i = 0; i < 4; ++i) signs[i] = block.signs(part, i);
       UNROLLED for (int i = 0; i < 4; ++i) {
         Words eight[2];
-        if constexpr (kPoints == 4) {
+        if constexpr (P::kGrid.kSize <= kMostPermuted) {
+          UNROLLED for (int j = 0; j < 2; ++j) {
+            const int point = (2 * i + j) * kPoints / 8, pair = point / 2;
+            const Words shorts = kInWord == 2 ? indices[part][pair] : widen_bytes(indices[part][pair / 2], pair % 2);
+            const Words digits = permute_shorts<P::kGrid.kSize>(P::kGrid.digits, shorts);
+            eight[j] = P::kGrid.expand(repeat_short(digits, point % 2), j % P::kGrid.kWordsInPoint);
+          }
+        } else if constexpr (kPoints == 4) {
           gather_pairs(P::kGrid.words, index(i), eight, EachLane{});
         } else {
           UNROLLED for (int j = 0; j < 2; ++j) eight[j] = gather(P::kGrid.words, index(2 * i + j), EachLane{});

@@ -266,9 +266,9 @@ extern "C" int tljax_widest_instruction_set() {
   __builtin_cpu_init();
   // Every processor with AVX2 and FMA also has F16C.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
-  return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")
-             ? 2
-             : 1;
+  if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512vl")) return 1;
+  if (!__builtin_cpu_supports("avx512dq")) return 1;
+  return __builtin_cpu_supports("avx512vnni") ? 3 : 2;
 #else
   return 0;
 #endif

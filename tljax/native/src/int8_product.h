@@ -10,11 +10,11 @@ template <class F>
 struct PackedBlock {
   F block;
 
-  INLINE Words codes(int j) const { return block.codes(j); }
+  INLINE Words codes(int j) const { return block.codes(j) ^ 0x01010101u * kLift<F>; }
   INLINE Floats d() const { return block.d(); }
-  INLINE Shorts scale(int g) const {
-    if constexpr (kGroups<F> == 1) return Shorts{} + 1;
-    else return spread_byte<F::kSignedScales>(block.scales(g), F::scale_byte(g));
+  INLINE Scales scale(int g) const {
+    if constexpr (kGroups<F> == 1) return Scales{} + 1;
+    else return byte_scale<F::kSignedScales>(block.scales(g), F::scale_byte(g));
   }
   INLINE Floats bias(int g) const {
     if constexpr (kCentre<F> == F::kOffset) return block.bias(g);
@@ -26,7 +26,7 @@ struct PackedBlock {
 template <class F>
 struct UnpackedBlock {
   Words all_codes[F::kValues / 4];
-  Shorts scales[kGroups<F>];
+  Scales scales[kGroups<F>];
   Floats biases[F::kBiased ? kGroups<F> : 1], block_scale;
 
   INLINE void unpack_group(const PackedBlock<F>& from, int g) {
@@ -42,7 +42,7 @@ struct UnpackedBlock {
   }
   INLINE Words codes(int j) const { return all_codes[j]; }
   INLINE Floats d() const { return block_scale; }
-  INLINE Shorts scale(int g) const { return kGroups<F> == 1 ? Shorts{} + 1 : scales[g]; }
+  INLINE Scales scale(int g) const { return kGroups<F> == 1 ? Scales{} + 1 : scales[g]; }
   INLINE Floats bias(int g) const { return biases[g]; }
 };
 
@@ -60,31 +60,32 @@ struct BlockProduct {
     UNROLLED for (int i = 0; i < kRuns; ++i) add_run(w, g, g * kRuns + i);
   }
 
-  // A run of group g whose products are summed in 16 bits.
+  // A run of group g whose products are summed before they are scaled.
   template <class Source>
   INLINE void add_run(const Source (&w)[2], int g, int run) {
     constexpr int kWords = kSummed<F> / 4;
-    UShorts pairs[R][2];
+    constexpr bool kSigned = F::kSigned && !kLift<F>;
+    Dots dots[R][2];
     UNROLLED for (int i = 0; i < kWords; ++i) {
       const Words codes[2] = {w[0].codes(run * kWords + i), w[1].codes(run * kWords + i)};
       UNROLLED for (int r = 0; r < R; ++r) {
         const Words values = row(r).four_values(run * kWords + i);
         UNROLLED for (int v = 0; v < 2; ++v) {
-          if constexpr (F::kSigned) {
+          if constexpr (kSigned) {
             totals[r][v] += scale_pairs(multiply_signed_pairs(codes[v], values), w[v].scale(g));
             pin(totals[r][v]);
           } else {
-            pairs[r][v] = (i ? pairs[r][v] : row(r).starting_pairs(run)) + multiply_pairs(codes[v], values);
-            pin(pairs[r][v]);
+            dots[r][v] = add_dots(i ? dots[r][v] : row(r).starting_dots(run), codes[v], values);
+            pin(dots[r][v]);
           }
         }
       }
     }
-    if constexpr (!F::kSigned) {
+    if constexpr (!kSigned) {
       UNROLLED for (int v = 0; v < 2; ++v) {
-        const Shorts scale = w[v].scale(g);
+        const Scales scale = w[v].scale(g);
         UNROLLED for (int r = 0; r < R; ++r) {
-          totals[r][v] += scale_pairs(pairs[r][v], scale);
+          totals[r][v] += scale_dots(dots[r][v], scale);
           if constexpr (R == 1 || kSummed<F> < F::kGroup) pin(totals[r][v]);
         }
       }

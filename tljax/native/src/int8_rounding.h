@@ -7,24 +7,28 @@
 
 namespace tljax {
 
-// A group's products are summed in 16 bits, which holds them only if codes of five or six bits are centred
-// on zero. The sum starts at -centre * sum(x), and may wrap on the way to its true value.
+// Wide dots take signed codes as unsigned ones, 128 higher.
 template <class F>
-constexpr int kCentre = F::kBits == 5 ? 16 : F::kOffset;
+constexpr int kLift = kWideDots && F::kSigned ? 128 : 0;
 
-// The values in such a sum. Codes of seven bits fill it after eight, so their groups take several.
+// A group's dot starts at -centre * sum(x). In 16 bits it may wrap on the way to its true value, which fits
+// only if codes of five or six bits are centred on zero.
 template <class F>
-constexpr int kSummed = F::kBits == 7 ? 8 : F::kGroup;
+constexpr int kCentre = F::kBits == 5 ? 16 : F::kOffset + kLift<F>;
+
+// The values in one dot. Codes of seven bits fill 16 bits after eight, so their groups take several.
+template <class F>
+constexpr int kSummed = F::kBits == 7 && !kWideDots ? 8 : F::kGroup;
 
 template <class F>
 struct RoundedBlock {
   int8_t values[F::kValues];
   float scale;
   float sums[F::kBiased ? kGroups<F> : 1];
-  int16_t centring[kCentre<F> ? F::kValues / kSummed<F> : 1][2];
+  uint32_t centring[kCentre<F> ? F::kValues / kSummed<F> : 1];
 
   INLINE Words four_values(int j) const { return splat(load<uint32_t>(values + 4 * j)); }
-  INLINE UShorts starting_pairs(int i) const { return UShorts(splat(kCentre<F> ? load<uint32_t>(centring[i]) : 0u)); }
+  INLINE Dots starting_dots(int i) const { return Dots(splat(kCentre<F> ? centring[i] : 0u)); }
 
   void round(const float* __restrict x) {
     // Compared as integers, a NaN is the largest magnitude, so it reaches the result through the scale.
@@ -40,8 +44,7 @@ struct RoundedBlock {
       static_assert(kSummed<F> == 8 && !F::kBiased);
       for (int i = 0; i < F::kValues / 8; ++i) {
         const int8_t* eight = values + 8 * i;
-        centring[i][0] = -kCentre<F> * (eight[0] + eight[1] + eight[4] + eight[5]);
-        centring[i][1] = -kCentre<F> * (eight[2] + eight[3] + eight[6] + eight[7]);
+        centre(i, eight[0] + eight[1] + eight[4] + eight[5], eight[2] + eight[3] + eight[6] + eight[7]);
       }
     } else if constexpr (F::kBiased || kCentre<F>) {
       for (int g = 0; g < kGroups<F>; ++g) sum_group(g);
@@ -49,6 +52,12 @@ struct RoundedBlock {
   }
 
  private:
+  // From the sums of the values that meet each word's first two codes, and its last two.
+  INLINE void centre(int i, int first, int second) {
+    if constexpr (kWideDots) centring[i] = -kCentre<F> * (first + second);
+    else centring[i] = uint16_t(-kCentre<F> * first) | uint32_t(-kCentre<F> * second) << 16;
+  }
+
   INLINE void sum_group(int g) {
     typedef int16_t Eight __attribute__((vector_size(16)));
     typedef uint16_t UEight __attribute__((vector_size(16)));
@@ -59,7 +68,7 @@ struct RoundedBlock {
     }
     const int first = pairs[0] + pairs[2] + pairs[4] + pairs[6], second = pairs[1] + pairs[3] + pairs[5] + pairs[7];
     if constexpr (F::kBiased) sums[g] = scale * (first + second);
-    if constexpr (kCentre<F> != 0) centring[g][0] = -kCentre<F> * first, centring[g][1] = -kCentre<F> * second;
+    if constexpr (kCentre<F> != 0) centre(g, first, second);
   }
 };
 

@@ -80,6 +80,9 @@ INLINE Ints unsigned_byte(Words word, int byte) {
 // A byte of each word, in all four of the word's bytes.
 INLINE Words repeat_byte(Words word, int byte) { return shuffle_bytes(word, 0x01010101 * byte); }
 
+// One half of each word, in both of the word's shorts.
+INLINE Words repeat_short(Words word, int half) { return shuffle_bytes(word, 0x01000100 + 0x02020202 * half); }
+
 // The two bytes of one half of each word, as the word's shorts.
 INLINE Words widen_bytes(Words word, int half) { return shuffle_bytes(word, 0x80018000 + 0x00020002 * half); }
 
@@ -147,6 +150,7 @@ INLINE void pin([[maybe_unused]] Vector& value) {
 INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 INLINE Ints unsigned_byte(Words word, int byte) { return Ints((word >> (8 * byte)) & 255); }
 INLINE Words repeat_byte(Words word, int byte) { return Words(unsigned_byte(word, byte)) * 0x01010101; }
+INLINE Words repeat_short(Words word, int half) { return (word >> 16 * half & 0xffff) * 0x00010001; }
 
 INLINE Words widen_bytes(Words word, int half) {
   return Words(unsigned_byte(word, 2 * half) | unsigned_byte(word, 2 * half + 1) << 16);
@@ -200,6 +204,66 @@ inline Half to_half(float value) {
 }
 
 #endif
+
+// Each word's sum of unsigned codes times signed bytes of x: in 32 bits where one instruction does that, and
+// otherwise as two sums of 16 bits. A scale is in the form that multiplies such a sum.
+#if defined(__AVX512VNNI__)
+
+constexpr bool kWideDots = true;
+using Dots = Ints;
+using Scales = Ints;
+
+INLINE Dots add_dots(Dots dots, Words codes, Words x) {
+  return Dots(_mm512_dpbusd_epi32(Register(dots), Register(codes), Register(x)));
+}
+
+template <bool kSigned>
+INLINE Scales byte_scale(Words word, int byte) {
+  return kSigned ? signed_byte(word, byte) : unsigned_byte(word, byte);
+}
+
+INLINE Ints scale_dots(Dots dots, Scales scale) { return dots * scale; }
+
+#else
+
+constexpr bool kWideDots = false;
+using Dots = UShorts;
+using Scales = Shorts;
+
+INLINE Dots add_dots(Dots dots, Words codes, Words x) { return dots + multiply_pairs(codes, x); }
+
+template <bool kSigned>
+INLINE Scales byte_scale(Words word, int byte) {
+  return spread_byte<kSigned>(word, byte);
+}
+
+INLINE Ints scale_dots(Dots dots, Scales scale) { return scale_pairs(dots, scale); }
+
+#endif
+
+// The longest table of shorts that is faster to search with permutations than with a load for each lane.
+#if defined(__AVX512BW__)
+constexpr int kMostPermuted = 512;
+#else
+constexpr int kMostPermuted = 0;
+#endif
+
+// Each short's entry of such a table.
+template <int kEntries>
+INLINE Words permute_shorts(const uint16_t* table, Words indices) {
+#if defined(__AVX512BW__)
+  if constexpr (kEntries == 64) {
+    return Words(_mm512_permutex2var_epi16(load<Register>(table), Register(indices), load<Register>(table + 32)));
+  } else {
+    constexpr int kHalf = kEntries / 2;
+    const Words low = permute_shorts<kHalf>(table, indices), high = permute_shorts<kHalf>(table + kHalf, indices);
+    const __mmask32 is_high = _mm512_test_epi16_mask(Register(indices), _mm512_set1_epi16(kHalf));
+    return Words(_mm512_mask_blend_epi16(is_high, Register(low), Register(high)));
+  }
+#else
+  __builtin_trap();
+#endif
+}
 
 // Moves a field of `count` bits within every byte, and clears the rest.
 INLINE Words field(Words word, int from, int count, int to = 0) {
