@@ -1,4 +1,4 @@
-"""qmatmul alone: beside ggml at one row, beside XLA's dense matmul at many, and as sizes grow."""
+"""qmatmul alone: beside ggml in int8, beside XLA's dense matmul in f32, and as sizes grow."""
 
 import functools
 import time
@@ -23,6 +23,8 @@ def run() -> Iterator[Row]:
     for type, format in FORMATS.items():
         if not format.is_float:
             yield from one_row(type)
+    for type in ("Q4_K", "Q6_K", "Q8_0", "Q4_0", "IQ3_S", "IQ2_XS", "MXFP4"):
+        yield many_int8_rows(type)
     yield from many_rows()
     yield from growth()
 
@@ -49,6 +51,10 @@ def rested(call: Callable[[], object]) -> Callable[[], float]:
     return measure
 
 
+def check_agreement(ours: jax.Array, theirs: np.ndarray) -> None:
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=0.01 * np.abs(theirs).max(), equal_nan=False)
+
+
 def one_row(type: str, n: int = 4096, k: int = 4096) -> Iterator[Row]:
     raw, x = packed(type, n, k), normal(k)
     copies = int(STREAMED_BYTES // raw.nbytes)
@@ -62,13 +68,23 @@ def one_row(type: str, n: int = 4096, k: int = 4096) -> Iterator[Row]:
         return y
 
     with ggml.products(raw, type, x, copies) as theirs:
-        np.testing.assert_allclose(chain(x, weights, "int8"), theirs(), atol=0.1 * k**0.5)
+        check_agreement(chain(x, weights, "int8"), theirs())
         calls = [lambda: chain(x, weights, "int8"), theirs]
         calls += [lambda: chain(x, weights, "f32")] * (type in ("Q4_K", "Q6_K"))
         int8, peer, *f32 = (copies * raw.nbytes / 1e9 / t for t in interleave(*map(rested, calls), rounds=9))
     yield Row(f"{type}, 1 row, int8", "GB/s", int8, "ggml", peer, ">= 1")
     if f32:
         yield Row(f"{type}, 1 row, f32", "GB/s", f32[0], "int8", int8, ">= 0.6")
+
+
+def many_int8_rows(type: str, m: int = 512, n: int = 4096, k: int = 4096) -> Row:
+    raw, x = packed(type, n, k), normal(m, k)
+    q, rows = tl.QTensor.from_bytes(raw, type, (n, k)), jnp.asarray(x)
+    ours = functools.partial(jax.jit(tl.qmatmul, static_argnums=2), rows, q, "int8")
+    with ggml.products(raw, type, x, 1) as theirs:
+        check_agreement(ours(), theirs())
+        rate, peer = (2e-9 * m * n * k / t for t in interleave(rested(ours), rested(theirs), rounds=5))
+    return Row(f"{type}, {m} rows, int8", "GFLOP/s", rate, "ggml", peer, ">= 1")
 
 
 def many_rows(m: int = 512, n: int = 8192, k: int = 2048) -> Iterator[Row]:
