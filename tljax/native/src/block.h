@@ -15,7 +15,7 @@ struct Block {
   static constexpr int kValues = kValuesInBlock, kBytes = kBytesInBlock, kGroup = 32, kOffset = 0;
   static constexpr bool kFloat = false, kBiased = false, kSigned = false, kSignedScales = true, kLookedUp = false;
 
-  INLINE Block(const uint32_t* rows, int64_t index) {
+  INLINE Block(const Weights& w, const uint32_t* rows, int64_t index) {
     if constexpr (kBytes % 4 == 0) {
       body = rows + index * (kBytes / 4) * kTileRows;
     } else {
@@ -24,6 +24,16 @@ struct Block {
       body = set + (1 + index % kMembers * (kBytes / 4)) * kTileRows;
       lone_scale = load<Words>(set) >> uint32_t(32 / kMembers * (index % kMembers));
     }
+    // Where a strip is two tiles, what follows a tile in its stream is the next tile but one.
+    const int64_t tile_bytes = kLine * w.words;
+    const bool leaves_tile = kLanes == kTileRows && index * kBytes * kTileRows + kAhead >= tile_bytes;
+    upcoming = uintptr_t(body) + kAhead + (leaves_tile ? tile_bytes : 0);
+  }
+  // Asks for a later block's memory: the `part`-th of `parts` shares of it, since a burst of requests stalls.
+  // The address may lie past the array, which a prefetch allows.
+  INLINE void prefetch(int part, int parts) const {
+    const int lines = ceil_div(kBytes, 4 * parts), first = ceil_div(kBytes, 4) * part / parts;
+    UNROLLED for (int i = 0; i < lines; ++i) __builtin_prefetch((const void*)(upcoming + kLine * (first + i)));
   }
   INLINE Words word(int i) const { return load<Words>(body + i * kTileRows); }
   INLINE Floats d() const { return low_half(kBytes % 4 ? lone_scale : word(0)); }
@@ -38,6 +48,21 @@ struct Block {
 
   const uint32_t* body;
   Words lone_scale{};
+
+ private:
+  // 6 KB are asked for ahead, in one stream or two.
+  static constexpr int kLine = 4 * kTileRows, kAhead = kLanes == kTileRows ? 3072 : 6144;
+  uintptr_t upcoming;
 };
+
+// Prefetches for a strip's two blocks, which may share their cache lines. A block that looks up its codes
+// prefetches as it does so.
+template <class F>
+INLINE void prefetch_weights(const F& left, const F& right, int part, int parts) {
+  if constexpr (!F::kLookedUp) {
+    left.prefetch(part, parts);
+    if (kLanes == kTileRows) right.prefetch(part, parts);
+  }
+}
 
 }  // namespace tljax

@@ -37,7 +37,7 @@ void decode_span(const Weights& w, int64_t strip, int64_t span, Strip* __restric
   const int blocks = ceil_div(std::min<int64_t>(kSpan, w.k - span * kSpan), F::kValues);
   for (int b = 0; b < blocks; ++b, panel += F::kValues) {
     const int64_t index = span * (kSpan / F::kValues) + b;
-    const F left(rows[0], index), right(rows[1], index);
+    const F left(w, rows[0], index), right(w, rows[1], index);
     prefetch_weights(left, right, 0, 1);
     if constexpr (F::kFloat) {
       UNROLLED for (int j = 0; j < F::kValues; ++j) panel[j] = {left.value(j), right.value(j)};
@@ -79,7 +79,7 @@ Strip float_row_times_strip(const float* x, const float* sums, const Weights& w,
     for (int64_t first = 0; first < w.k; first += kSpan) {
       Floats parts[F::kValues][2] = {};
       for (int64_t i = first; i < std::min(w.k, first + kSpan); i += F::kValues) {
-        const F blocks[2] = {F(rows[0], i / F::kValues), F(rows[1], i / F::kValues)};
+        const F blocks[2] = {F(w, rows[0], i / F::kValues), F(w, rows[1], i / F::kValues)};
         prefetch_weights(blocks[0], blocks[1], 0, 1);
         UNROLLED for (int j = 0; j < F::kValues; ++j) {
           const Floats value = splat(i + j < w.k ? x[i + j] : 0.f);
@@ -90,7 +90,7 @@ Strip float_row_times_strip(const float* x, const float* sums, const Weights& w,
     }
   } else {
     for (int64_t b = 0; b < w.k / F::kValues; ++b) {
-      const F blocks[2] = {F(rows[0], b), F(rows[1], b)};
+      const F blocks[2] = {F(w, rows[0], b), F(w, rows[1], b)};
       for_each_group(blocks[0], blocks[1], [&](int g) INLINE_LAMBDA {
         add_row_times_group(blocks, g, x, *sums++, totals);
         x += F::kGroup;

@@ -161,12 +161,11 @@ INLINE Floats code_step(const F& block, int g) {
   else return block.d() * byte_value<F::kSignedScales>(block.scales(g), F::scale_byte(g));
 }
 
-// Calls `body` for each group of a strip's two blocks, and prefetches the weights to come. Packed words need g as
-// a constant. Codes that are already looked up do not, and a loop compiles much faster.
+// Calls `body` for each group of a strip's two blocks. Packed words need g as a constant. Codes that are
+// already looked up do not, and a loop compiles much faster.
 template <class F, class Body>
 INLINE void for_each_group(const F& left, const F& right, Body body) {
   if constexpr (F::kLookedUp) {
-    prefetch_weights(left, right, 0, 1);
     ROLLED for (int g = 0; g < kGroups<F>; ++g) body(g);
   } else {
     UNROLLED for (int g = 0; g < kGroups<F>; ++g) {

@@ -171,7 +171,9 @@ template <class P>
 struct GridBlock : P {
   static constexpr bool kSignedScales = false, kLookedUp = true;
 
-  INLINE GridBlock(const uint32_t* rows, int64_t index) : P(rows, index) { look_up_points(*this, all_codes, all_scales); }
+  INLINE GridBlock(const Weights& w, const uint32_t* rows, int64_t index) : P(w, rows, index) {
+    look_up_points(*this, all_codes, all_scales);
+  }
   INLINE Words codes(int j) const { return all_codes[j]; }
   INLINE Words scales(int g) const { return all_scales[g]; }
   static constexpr int scale_byte(int) { return 0; }
@@ -187,6 +189,7 @@ struct GridBlock : P {
     }
     UNROLLED for (int g = 0; g < 256 / P::kGroup; ++g) scales[g] = 2 * block.scale(g) + 1;
     ROLLED for (int part = 0; part < 8; ++part, codes += 8) {
+      block.prefetch(part, 8);
       const auto index = [&](int i) { return (const Index*)&indices[part][i / kInWord] + i % kInWord; };
       Words signs[4];
       UNROLLED for (int i = 0; i < 4; ++i) signs[i] = block.signs(part, i);

@@ -117,7 +117,7 @@ Strip int8_row_times_strip(const RoundedBlock<F>* x, const Weights& w, int64_t s
   const auto rows = w.halves(strip);
   Strip sums{};
   for (int64_t b = 0; b < w.k / F::kValues; ++b) {
-    const PackedBlock<F> packed[2] = {{F(rows[0], b)}, {F(rows[1], b)}};
+    const PackedBlock<F> packed[2] = {{F(w, rows[0], b)}, {F(w, rows[1], b)}};
     BlockProduct<F, 1> product{x + b};
     for_each_group(packed[0].block, packed[1].block, [&](int g) INLINE_LAMBDA { product.add_group(packed, g); });
     product.finish(packed, &sums);
@@ -148,7 +148,7 @@ void int8_rows_times_strip(const RoundedRows<F>& x, const Weights& w, int64_t st
     const int blocks = std::min<int64_t>(kSpan, w.k - span * kSpan) / F::kValues;
     ROLLED for (int b = 0; b < blocks; ++b) {
       const int64_t index = span * kBlocksInSpan + b;
-      const PackedBlock<F> packed[2] = {{F(rows[0], index)}, {F(rows[1], index)}};
+      const PackedBlock<F> packed[2] = {{F(w, rows[0], index)}, {F(w, rows[1], index)}};
       for_each_group(packed[0].block, packed[1].block, [&](int g) INLINE_LAMBDA {
         UNROLLED for (int v = 0; v < 2; ++v) unpacked[b][v].unpack_group(packed[v], g);
       });

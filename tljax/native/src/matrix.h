@@ -65,15 +65,4 @@ INLINE void with_constant(int64_t count, Body body) {
   else if constexpr (kMost > 1) with_constant<kMost - 1>(count, body);
 }
 
-// Asks for the weights some way past a strip's current blocks: the `part`-th of `parts` shares of them, since
-// a burst of requests stalls. The address may lie past the array, which a prefetch allows.
-template <class F>
-INLINE void prefetch_weights(const F& left, const F& right, int part, int parts) {
-  constexpr int kAhead = 3072, kLines = ceil_div(F::kBytes, 4);
-  UNROLLED for (int line = kLines * part / parts; line < kLines * (part + 1) / parts; ++line) {
-    __builtin_prefetch((const void*)(uintptr_t(left.body) + kAhead + 64 * line));
-    if (kLanes == kTileRows) __builtin_prefetch((const void*)(uintptr_t(right.body) + kAhead + 64 * line));
-  }
-}
-
 }  // namespace tljax
