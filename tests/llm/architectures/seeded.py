@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from tests.llm.tiny_checkpoints import change_json, write_json, write_tokenizer
+from tests.llm.tiny_checkpoints import change_json, tokenizer_json, write_json, write_tokenizer
 from tests.llm.tiny_models import VOCAB_SIZE
 
 STORED = Path(__file__).with_name("stored.json")
@@ -36,6 +36,11 @@ def write_seeded(folder, config, shapes):
     weights = {name: seeded_weight(name, shape, config["model_type"]) for name, shape in shapes.items()}
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     write_tokenizer(folder)
+    # The converter cuts Gemma's embedding to the tokens that exist, so every row gets one.
+    tokenizer = tokenizer_json()
+    vocab = tokenizer["model"]["vocab"]
+    vocab |= {f"spare{index}": index for index in range(len(vocab), VOCAB_SIZE)}
+    write_json(folder / "tokenizer.json", tokenizer)
     change_json(
         folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast", eos_token="<|im_end|>"
     )

@@ -18,7 +18,7 @@ from tests.llm.text.samples import generated_texts
 from tests.quant.reference import normal, relative_error
 from tljax import llm
 from tljax.llm.compress.mixes import MIXES, tensor_types
-from tljax.llm.files import open_model
+from tljax.llm.files import open_model, write_gguf
 from tljax.llm.lora.plan import Plan
 from tljax.llm.lora.run import Run
 from tljax.llm.model.transformer import targets_of
@@ -88,9 +88,10 @@ def test_logits_patterns_and_a_gradient_equal_transformers(variant):
 def test_the_converter_writes_the_same_model_and_llama_quantize_the_same_mix(
     variant, convert, llama_cpp, tmp_path
 ):
-    path = convert(variant.folder)
-    converted = open_model(path)
-    np.testing.assert_allclose(llm.load(path)[0](TOKENS), variant.ours(TOKENS), atol=1e-4)
+    converted = llm.load(convert(variant.folder))[0]
+    np.testing.assert_allclose(converted(TOKENS), variant.ours(TOKENS), atol=1e-4)
+    path, file = tmp_path / "f32.gguf", open_model(variant.folder)
+    write_gguf(path, file.metadata, file.tensors)
     for mix in ("Q4_K_M", "Q3_K_M", "Q2_K", "IQ4_XS", "Q4_K_S", "Q5_K_M"):
         subprocess.run(
             [llama_cpp("llama-quantize"), path, tmp_path / "q.gguf", mix, "1"],
@@ -98,7 +99,7 @@ def test_the_converter_writes_the_same_model_and_llama_quantize_the_same_mix(
             capture_output=True,
         )
         theirs = {name: tensor.type for name, tensor in open_model(tmp_path / "q.gguf").tensors.items()}
-        assert tensor_types(MIXES[mix], converted, llm.Config.from_file(converted)) == theirs, mix
+        assert tensor_types(MIXES[mix], file, variant.ours.config) == theirs, mix
 
 
 def test_a_quantized_file_and_its_adapter_give_llama_cpp_s_perplexity(variant, llama_cpp, tmp_path):

@@ -56,7 +56,7 @@ def test_a_model_is_no_control_vector(model, path):
 
 @pytest.mark.reference
 def test_llama_perplexity_changes_as_ours_does(model, path, llama_cpp, tmp_path, capsys):
-    (tmp_path / "text").write_bytes("".join(generated_texts(60)).encode() + b".")
+    (tmp_path / "text").write_bytes("".join(generated_texts(60)).encode().replace(b"\r", b"") + b".")
     llm.save_control_vector(tmp_path / "a.gguf", {1: 3 * V}, model)
     llm.save_control_vector(tmp_path / "b.gguf", {1: V[::-1], 3: -V}, model)
     llm.save_control_vector(tmp_path / "next.gguf", {2: 3 * V}, model)

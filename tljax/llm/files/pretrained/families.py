@@ -132,13 +132,13 @@ def _gemma(config: ModelFile, rope: RopeSettings) -> Keys:
     if local.type != "default" or local.share != 1:
         raise ValueError(f"{config.path}: scaled or partial rope in sliding layers is not supported")
     slides = _layers_of_type(config, "sliding_attention", _all_but_every(config, "sliding_window_pattern", 6))
-    keys = {
+    return {
         "attention.sliding_window": config.setting("sliding_window", int),
         "attention.sliding_window_pattern": slides,
         "rope.freq_base_swa": local.base,
+        # Without the key, llama.cpp caps Gemma 4's logits at 30.
+        "final_logit_softcapping": config.setting("final_logit_softcapping", float, 0.0),
     }
-    softcap = config.setting("final_logit_softcapping", float, 0.0)
-    return keys | {"final_logit_softcapping": softcap} if softcap else keys
 
 
 def _of_full_layers(config: ModelFile, slides: np.ndarray, name: str, default: int) -> int:

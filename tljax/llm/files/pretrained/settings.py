@@ -46,9 +46,10 @@ def read_settings(path: Path) -> tuple[ModelFile, Family]:
         )
     family = FAMILIES[model_type]
     if outer.get("model_type") == "mistral3":  # The converter goes by the outer type.
-        family = family._replace(
-            architecture="mistral3", defaults={**family.defaults, "tie_word_embeddings": True}
-        )
+        family = family._replace(architecture="mistral3")
+    # transformers 5 goes by the outer setting, where Mistral 3's default is true, and 4 by the inner.
+    if outer.get("tie_word_embeddings", outer.get("model_type") == "mistral3") is True:
+        values["tie_word_embeddings"] = True
     config = ModelFile(path, {**family.defaults, **values}, {})
     for key, supported in _FIXED.items():
         applies = key != "hidden_act" or "hidden_activation" not in values
