@@ -1,4 +1,4 @@
-"""The gated delta rule on inputs longer than a chunk, against the recurrence itself."""
+"""The ops of a recurrent layer on both kernels, at sizes that span several chunks and bands."""
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,16 @@ def token_by_token(q, k, v, log_decay, beta, state):
 
     state, out = jax.lax.scan(step, state, [x.swapaxes(0, 1) for x in (q, k, v, log_decay, beta)])
     return out.swapaxes(0, 1), state
+
+
+def both_passes(function, arrays):
+    def run(*arrays):
+        results, pull_back = jax.vjp(function, *arrays)
+        return jax.tree.leaves(
+            (results, pull_back(jax.tree.map(lambda x: normal(*x.shape, seed=7), results)))
+        )
+
+    return jax.jit(run)(*arrays)
 
 
 def operands(seq, key_dim, value_dim):
@@ -41,16 +51,9 @@ def operands(seq, key_dim, value_dim):
 @pytest.mark.parametrize("sizes", [(1, 8, 8), (150, 20, 70)])
 def test_values_and_gradients_equal_the_recurrence(monkeypatch, kernel, sizes):
     monkeypatch.setenv("TLJAX_KERNEL", kernel)
-
-    def both_passes(rule):
-        def run(*arrays):
-            results, pull_back = jax.vjp(rule, *arrays)
-            return *results, *pull_back(tuple(normal(*x.shape, seed=7) for x in results))
-
-        return jax.jit(run)(*operands(*sizes))
-
-    for ours, expected in zip(both_passes(tl.gated_delta_rule), both_passes(token_by_token), strict=True):
-        assert relative_error(ours, np.asarray(expected)) < 1e-4
+    ours, expected = (both_passes(rule, operands(*sizes)) for rule in (tl.gated_delta_rule, token_by_token))
+    for got, wanted in zip(ours, expected, strict=True):
+        assert relative_error(got, np.asarray(wanted)) < 1e-4
 
 
 def test_the_backward_pass_keeps_no_state_for_each_token():
@@ -62,8 +65,16 @@ def test_the_backward_pass_keeps_no_state_for_each_token():
     assert "lapack" not in compiled.as_text()  # Its batched calls can deadlock.
 
 
-def test_a_convolution_continues_from_its_history():
-    x, weight = normal(2, 9, 5), normal(5, 4)
-    np.testing.assert_allclose(
-        tl.causal_conv1d(x[:, 6:], weight, x[:, 3:6]), tl.causal_conv1d(x, weight)[:, 6:], atol=1e-6
-    )
+@pytest.mark.parametrize("kernel", ["native", "xla"])
+@pytest.mark.parametrize(("seq", "size"), [(1, 4), (40, 4), (3, 1)])
+def test_the_convolution_and_its_gradients_equal_xla_s(monkeypatch, kernel, seq, size):
+    monkeypatch.setenv("TLJAX_KERNEL", kernel)
+    arrays = normal(2, seq, 530), normal(530, size, seed=2), normal(2, size - 1, 530, seed=3)
+
+    def general(x, weight, history):
+        rows = jnp.concatenate([history, x], 1).mT
+        return jax.lax.conv_general_dilated(rows, weight[:, None], [1], "VALID", feature_group_count=530).mT
+
+    ours, expected = (both_passes(function, arrays) for function in (tl.causal_conv1d, general))
+    for got, wanted in zip(ours, expected, strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-4)

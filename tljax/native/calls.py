@@ -32,3 +32,7 @@ def attend(*operands: Array, interleaved: bool, scale: float, window: int) -> Se
 def delta_rule(q: Array, k: Array, v: Array, log_decay: Array, beta: Array, state: Array) -> Sequence[Array]:
     call = jax.ffi.ffi_call("tljax_delta_rule", _like(v, state), input_output_aliases={5: 1})
     return call(q, k, v, log_decay, beta, state)
+
+
+def causal_conv1d(x: Array, weight: Array, history: Array) -> Sequence[Array]:
+    return jax.ffi.ffi_call("tljax_causal_conv1d", _like(x))(x, weight, history)

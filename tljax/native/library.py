@@ -20,6 +20,7 @@ _HANDLERS = (
     "experts_backward",
     "attend",
     "attend_shared",
+    "causal_conv1d",
     "delta_rule",
     "lazy_zeros",
 )

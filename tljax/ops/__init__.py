@@ -1,7 +1,8 @@
 """Pure functions on arrays, each differentiable one a `jax.custom_vjp` with its gradient written out."""
 
 from tljax.ops.arithmetic import add, clamp, div, eq, ge, gt, le, lt, mul, neq, pow, rem, sub, where
-from tljax.ops.convolution import causal_conv1d, conv2d
+from tljax.ops.causal_convolution import causal_conv1d
+from tljax.ops.convolution import conv2d
 from tljax.ops.creation import cast, causal_mask, detach, new, ones, randn, zeros
 from tljax.ops.dot_attention import attention
 from tljax.ops.forward_mode import jacfwd, jvp

@@ -1,4 +1,4 @@
-"""Convolutions: over images, and over the past of a sequence."""
+"""Two-dimensional convolution."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from tljax.ops._arrays import Pair, along, as_float, check_int, check_pair, check_vector, widen
+from tljax.ops._arrays import Pair, along, as_float, check_int, check_pair, check_vector
 from tljax.ops._op import op
 from tljax.ops._rule import Gradients, apply_rule
 
@@ -92,40 +92,3 @@ def conv2d(
         return x_gradient, weight_gradient, g
 
     return apply_rule(forward, backward, x, weight, None if bias is None else along(bias, 1, 4))
-
-
-@op()
-def causal_conv1d(x: ArrayLike, weight: ArrayLike, history: ArrayLike | None = None) -> Array:
-    """Convolve each channel of `x [..., seq, channels]` with its own row of `weight [channels, size]`.
-
-    `out[t, c] = Σ weight[c, j] · x[t − size + 1 + j, c]`, so the last tap meets the present. The rows before
-    the first are `history [..., size − 1, channels]`, or zeros. The gradient of `x` and `history` is `g`
-    convolved with the flipped kernel, and that of `weight` is `x` correlated with `g`.
-    """
-    x, weight = as_float(x), as_float(weight)
-    if x.ndim < 2 or weight.ndim != 2 or weight.shape[0] != x.shape[-1] or weight.shape[1] == 0:
-        raise ValueError(
-            f"expected x [..., seq, channels] and weight [channels, size], got {x.shape} and {weight.shape}"
-        )
-    (*batch, seq, channels), size = x.shape, weight.shape[1]
-    past = (*batch, size - 1, channels)
-    history = jnp.zeros(past, x.dtype) if history is None else as_float(history)
-    if history.shape != past:
-        raise ValueError(f"history must be [..., size - 1, channels] = {past}, got {history.shape}")
-    dtype = jnp.result_type(x, weight, history)
-
-    def slide(rows: Array, taps: Array) -> Array:
-        count = rows.shape[-2] - size + 1
-        return sum(rows[..., j : j + count, :] * along(taps[:, j], -1, rows.ndim) for j in range(size))  # type: ignore[return-value]
-
-    def forward(x: Array, weight: Array, history: Array) -> tuple[Array, Any]:
-        rows, weight = jnp.concatenate([widen(history), widen(x)], -2), widen(weight)
-        return slide(rows, weight).astype(dtype), (rows, weight)
-
-    def backward(saved: Any, g: Array) -> Gradients:
-        (rows, weight), g = saved, widen(g)
-        by_rows = slide(jnp.pad(g, [*[(0, 0)] * len(batch), (size - 1, size - 1), (0, 0)]), weight[:, ::-1])
-        by_taps = [jnp.sum(g * rows[..., j : j + seq, :], range(g.ndim - 1)) for j in range(size)]
-        return by_rows[..., size - 1 :, :], jnp.stack(by_taps, -1), by_rows[..., : size - 1, :]
-
-    return apply_rule(forward, backward, x, weight, history)

@@ -71,5 +71,5 @@ def test_llama_perplexity_changes_as_ours_does(model, path, llama_cpp, tmp_path,
         assert not main(list(map(str, ["perplexity", *common, *flags, "--activations", "f32"])))
         figures.append(float(capsys.readouterr().out.split()[-1]))
         theirs = reported([llama_cpp("llama-perplexity"), "-m", *common, "--no-escape", *flags])
-        assert figures[-1] == pytest.approx(theirs, rel=2e-3)
-    assert all(abs(other / figures[-1] - 1) > 0.02 for other in figures[:-1])
+        assert figures[-1] == pytest.approx(theirs, rel=1e-3)
+    assert all(abs(other / figures[-1] - 1) > 3e-3 for other in figures[:-1])

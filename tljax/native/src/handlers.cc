@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "attention.h"
+#include "convolution.h"
 #include "delta_rule.h"
 #include "experts.h"
 #include "padding.h"
@@ -193,6 +194,20 @@ ffi::Error delta_rule(Array q, Array k, Array v, Array log_decay, Array beta, Ar
   });
 }
 
+ffi::Error causal_conv1d(Array x, Array weight, Array history, ffi::Result<Array> out) {
+  const int64_t length = size_from_end(x, 2), channels = size_from_end(x, 1), size = size_from_end(weight, 1);
+  if (length * channels * size == 0) return misfit();
+  const int64_t batch = x.element_count() / (length * channels);
+  const bool valid = holds(weight, batch, {channels, size}) && holds(history, batch, {size - 1, channels}) &&
+                     holds(*out, batch, {length, channels});
+  if (!valid) return misfit();
+  return in_turn([&] {
+    CausalConvolution{batch, length, channels, size, x.typed_data(), weight.typed_data(), history.typed_data(),
+                      out->typed_data()}
+        .run();
+  });
+}
+
 // Fills its results with zeros, in fresh pages that the system commits only when they are written.
 ffi::Error lazy_zeros(ffi::RemainingRets results) {
   const uintptr_t page = sysconf(_SC_PAGESIZE);
@@ -255,6 +270,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_attend_shared, attend_shared,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_delta_rule, delta_rule,
                               ffi::Ffi::Bind().Arg<Array>().Arg<Array>().Arg<Array>().Arg<Array>().Arg<Array>()
                                   .Arg<Array>().Ret<Array>().Ret<Array>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_causal_conv1d, causal_conv1d,
+                              ffi::Ffi::Bind().Arg<Array>().Arg<Array>().Arg<Array>().Ret<Array>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_lazy_zeros, lazy_zeros, ffi::Ffi::Bind().RemainingRets());
 
