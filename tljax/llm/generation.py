@@ -4,7 +4,7 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, overload
+from typing import Any, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +19,8 @@ from tljax.llm.model.transformer import Model
 from tljax.llm.text import Tokenizer
 from tljax.llm.text.template import shared_length
 
-# Text, a list of messages, or token ids.
-Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | np.ndarray | Array
+# Text, a list of messages, or token ids, which may also come as an array.
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
 DAMAGED = "the model gave NaN logits: its file or its adapter is damaged"
 
@@ -46,15 +46,23 @@ class Sampling:
         return Sampler.of(float(self.temp), self.top_k, float(self.top_p), float(self.min_p))
 
 
+class _Keywords(TypedDict, total=False):
+    raw: bool
+    adapter: Adapter | None
+    max_tokens: int
+    temp: float
+    top_p: float
+    top_k: int
+    min_p: float
+    seed: int
+
+
+@overload
+def generate(model: Model, tokenizer: Tokenizer, prompt: Prompt, **keywords: Unpack[_Keywords]) -> str: ...  # type: ignore[overload-overlap]
 @overload
 def generate(
-    model: Model,
-    tokenizer: Tokenizer,
-    prompt: str | Sequence[Mapping[str, Any]] | Sequence[int],
-    **options: Any,
-) -> str: ...  # type: ignore[overload-overlap]
-@overload
-def generate(model: Model, tokenizer: Tokenizer, prompt: Sequence[Prompt], **options: Any) -> list[str]: ...
+    model: Model, tokenizer: Tokenizer, prompt: Sequence[Prompt], **keywords: Unpack[_Keywords]
+) -> list[str]: ...
 def generate(  # type: ignore[misc]
     model: Model,
     tokenizer: Tokenizer,
@@ -132,12 +140,12 @@ class Chat:
         """The reply to `message`, in pieces. A message that does not fit is refused and changes nothing."""
         asked, decoder = [*self.messages, {"role": "user", "content": message}], self._decoder
         ids = encode_prompt(decoder.model.config, self._tokenizer, asked)
-        # The next turn's prompt repeats this much, even if the template then rewrites the reply.
-        lasting = shared_length(ids[:-1], self._tokenizer.encode_chat(asked, add_generation_prompt=False))
         reply = {"role": "assistant", "content": ""}
         self.messages, self._reply = [*asked, reply], reply
         decoder.rewind(shared_length(decoder.tokens[0], ids[:-1]))
         if decoder.overwritten_layers():
+            # The next turn's prompt repeats this much, even if the template then rewrites the reply.
+            lasting = shared_length(ids[:-1], self._tokenizer.encode_chat(asked, add_generation_prompt=False))
             decoder.prefill([ids[len(decoder.tokens[0]) : lasting]])
             decoder.mark()
         for _, piece in _continue(decoder, self._tokenizer, [ids], self._sampling, [False]):

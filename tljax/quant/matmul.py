@@ -77,7 +77,8 @@ def _checked(
     for q in weights:
         if chosen is None and len(q.shape) != 2:
             raise ValueError(
-                f"qmatmul takes one matrix, got a stack of shape {q.shape}; use vmap, scan or experts="
+                f"qmatmul takes one matrix, got a stack of shape {q.shape}; "
+                "use vmap or scan, or give experts="
             )
         if chosen is not None and (len(q.shape) != 3 or q.shape[0] != weights[0].shape[0]):
             raise ValueError(f"qmatmul: experts= chooses from a stack [count, n, k], got the shape {q.shape}")

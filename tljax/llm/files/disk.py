@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -53,18 +53,24 @@ def read_json(path: Path) -> dict[str, Any]:
     return parse_json(path, read_whole(path)) if path.exists() else {}
 
 
-def span_reader(path: Path, opened: os.stat_result, offset: int, nbytes: int) -> Callable[[], np.ndarray]:
-    """A function that reads one span. It maps nothing and shares no file position, so threads may call it."""
-    path = path.absolute()
+@dataclass(frozen=True)
+class Span:
+    """Calling it reads a span of a file. It maps nothing and shares no position, so threads may call it."""
 
-    def read() -> np.ndarray:
-        data = np.empty(nbytes, np.uint8)
-        with path.open("rb") as stream:
+    path: Path
+    opened: os.stat_result
+    offset: int
+    nbytes: int
+
+    def __call__(self) -> np.ndarray:
+        data = np.empty(self.nbytes, np.uint8)
+        with self.path.open("rb") as stream:
             now = os.fstat(stream.fileno())
-            stream.seek(offset)
-            same = (now.st_size, now.st_mtime_ns) == (opened.st_size, opened.st_mtime_ns)
-            if not same or stream.readinto(data.data) != nbytes:
-                raise OSError(f"{path} changed after it was opened: open it again")
+            stream.seek(self.offset)
+            same = (now.st_size, now.st_mtime_ns) == (self.opened.st_size, self.opened.st_mtime_ns)
+            if not same or stream.readinto(data.data) != self.nbytes:
+                raise OSError(f"{self.path} changed after it was opened: open it again")
         return data
 
-    return read
+    def part(self, start: int, nbytes: int) -> "Span":
+        return replace(self, offset=self.offset + start, nbytes=nbytes)

@@ -1,23 +1,35 @@
 """From a model file to a Model."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from tljax.llm.files import ModelFile, Tensor, open_model
+from tljax.llm.files.disk import Span
 from tljax.llm.files.inventory import ROPE_FACTORS, read_factors
 from tljax.llm.model.config import Config
 from tljax.llm.model.tensors import model_slots
 from tljax.llm.model.transformer import Model, fields_from
 from tljax.llm.text import Tokenizer
 from tljax.quant import QTensor, memory
+from tljax.quant.layout import TILE_ROWS
 from tljax.quant.matmul import check_activations
-from tljax.quant.qtensor import make_spec, repack_into
+from tljax.quant.qtensor import Spec, make_spec, repack_into
 
-# Each reader holds one tensor's bytes beside the model.
 _READERS = 2
+# A reader holds about this much beside the model, or one tensor where a checkpoint's must be converted.
+_PIECE_BYTES = 1 << 21
+
+
+class _Piece(NamedTuple):
+    room: np.ndarray
+    read: Callable[[], np.ndarray]
+    spec: Spec
 
 
 def load(source: str | os.PathLike[str], activations: str = "f32") -> tuple[Model, Tokenizer]:
@@ -52,10 +64,23 @@ def _read_matrices(tensors: Mapping[str, Tensor]) -> dict[str, QTensor]:
     shapes = [(*tensors[name].shape[:-2], *spec.tiles_shape) for name, spec in specs.items()]
     rooms = dict(zip(specs, memory.reserve(shapes), strict=True))
 
-    def read(name: str) -> None:
-        repack_into(rooms[name], tensors[name].read(), specs[name])
-
     # The largest go first, while the rest of the model takes no memory yet.
+    names = sorted(specs, key=lambda name: -rooms[name].size)
+    pieces = [piece for name in names for piece in _pieces(rooms[name], tensors[name].read, specs[name])]
     with ThreadPoolExecutor(_READERS) as readers:
-        list(readers.map(read, sorted(specs, key=lambda name: -rooms[name].size)))
+        list(readers.map(lambda piece: repack_into(piece.room, piece.read(), piece.spec), pieces))
     return {name: QTensor(tiles, specs[name]) for name, tiles in jax.device_put(rooms).items()}
+
+
+def _pieces(room: np.ndarray, read: Callable[[], np.ndarray], spec: Spec) -> Iterator[_Piece]:
+    if not isinstance(read, Span):
+        yield _Piece(room, read, spec)
+        return
+    row_bytes = spec.format.row_bytes(spec.k)
+    step = max(_PIECE_BYTES // (TILE_ROWS * row_bytes), 1)
+    for index, matrix in enumerate(room.reshape(-1, *spec.tiles_shape)):
+        for tile in range(0, len(matrix), step):
+            first = tile * TILE_ROWS
+            rows = min(step * TILE_ROWS, spec.n - first)
+            part = read.part((index * spec.n + first) * row_bytes, rows * row_bytes)
+            yield _Piece(matrix[tile : tile + step], part, replace(spec, n=rows))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tljax._extras import require
 from tljax.llm.files import header
-from tljax.llm.files.disk import check_downloaded, span_reader, truncated
+from tljax.llm.files.disk import Span, check_downloaded, truncated
 from tljax.llm.files.header import Cursor
 from tljax.llm.files.model_file import ModelFile, Tensor, shown
 from tljax.quant.formats import FORMATS, Format
@@ -86,7 +86,7 @@ def _read_shard(path: Path) -> ModelFile:
     for entry in entries:
         if entry.name in file.tensors:
             raise cursor.corrupt(f"tensor {shown(entry.name)} appears twice")
-        read = span_reader(path, opened, start + entry.offset, entry.nbytes)
+        read = Span(path.absolute(), opened, start + entry.offset, entry.nbytes)
         file.tensors[entry.name] = Tensor(entry.name, entry.format.name, entry.shape, read)
     return file
 

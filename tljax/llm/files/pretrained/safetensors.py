@@ -10,10 +10,10 @@ from typing import Any
 
 from tljax.llm.files.disk import (
     MAX_TEXT_BYTES,
+    Span,
     check_downloaded,
     parse_json,
     read_json,
-    span_reader,
     truncated,
 )
 from tljax.llm.files.model_file import FLOAT_DTYPES, Tensor, shown
@@ -73,7 +73,7 @@ def _tensor(path: Path, opened: os.stat_result, start: int, name: str, entry: An
         ):
             if dtype not in FLOAT_DTYPES:
                 raise ValueError(f"{path}: tensor {shown(name)} is {shown(dtype)}; expected F32, F16 or BF16")
-            read = span_reader(path, opened, start + begin, end - begin)
+            read = Span(path.absolute(), opened, start + begin, end - begin)
             tensor = Tensor(name, dtype, tuple(shape) or (1,), read)
             if start + end > opened.st_size:
                 raise truncated(path, start + end, opened.st_size)
