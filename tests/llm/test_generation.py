@@ -58,7 +58,7 @@ def test_new_lengths_seeds_and_temperatures_compile_nothing(tiny, caplog):
     assert "Compiling" not in caplog.text
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen35", "gemma4"])
+@pytest.mark.parametrize("name", ["llama", "qwen35", pytest.param("gemma4", marks=pytest.mark.slow)])
 def test_a_chat_reads_only_what_is_new_and_follows_edits(stored_model, monkeypatch, name):
     tiny, read, counts = stored_model(name), Decoder.read, []
     chat = llm.Chat(*tiny, system="Be brief.", **GREEDY)
@@ -74,7 +74,7 @@ def test_a_chat_reads_only_what_is_new_and_follows_edits(stored_model, monkeypat
     assert llm.Chat(*tiny, messages=chat.messages[:-2], **GREEDY).say("Why?") == answer
 
 
-@pytest.mark.parametrize("name", ["gemma4", "phi3"])
+@pytest.mark.parametrize("name", [pytest.param("gemma4", marks=pytest.mark.slow), "phi3"])
 def test_the_cache_grows_past_a_window_and_past_the_short_rope(stored_model, monkeypatch, name):
     monkeypatch.setattr(decoding, "_FIRST_CAPACITY", {True: 64, False: 64})
     model = stored_model(name)[0]

@@ -25,5 +25,5 @@ def test_name_cannot_write_to_the_terminal(tmp_path):
 
 
 def test_model_that_cannot_run_is_refused(tmp_path):
-    with refused("pre-tokenizer 'falcon' is not supported"):
-        describe(open_model(write_tiny_model(tmp_path / "a.gguf", pre="falcon")))
+    with refused("pre-tokenizer 'jina-v2-de' is not supported"):
+        describe(open_model(write_tiny_model(tmp_path / "a.gguf", pre="jina-v2-de")))

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -165,11 +166,29 @@ def test_results_do_not_depend_on_the_thread_count():
     assert run_python("-c", DIGEST, TLJAX_THREADS="1") == run_python("-c", DIGEST, TLJAX_THREADS="5")
 
 
-@pytest.mark.parametrize("name", library.INSTRUCTION_SETS[:-1])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name != "avx2"))
+        for name in library.INSTRUCTION_SETS[:-1]
+    ],
+)
 def test_narrower_instruction_sets(name):
     if name not in library.runnable_instruction_sets()[:-1]:
         pytest.skip(f"{name} is this processor's default, or beyond it")
-    files = (__file__, __file__.replace("test_native", "test_native_attention"))
+    here = Path(__file__).parent
+    files = (
+        __file__,
+        here / "test_native_attention.py",
+        here / "test_experts.py",
+        here.parent / "ops" / "test_recurrence.py",
+    )
     run_python(
-        "-m", "pytest", "-q", *files, "-k", "not instruction_sets and not thread_count", TLJAX_ISA=name
+        "-m",
+        "pytest",
+        "-q",
+        *files,
+        "-k",
+        "not instruction_sets and not thread_count and not xla",
+        TLJAX_ISA=name,
     )

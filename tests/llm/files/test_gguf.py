@@ -92,7 +92,7 @@ def test_version_2(tmp_path):
 
 @pytest.mark.parametrize("small_first_shard", [False, True])
 def test_split_file_opens_by_any_shard_or_its_folder_and_is_written_back_whole(tmp_path, small_first_shard):
-    write_with_gguf_package(tmp_path / "a.gguf", split_max_tensors=6, small_first_shard=small_first_shard)
+    write_with_gguf_package(tmp_path / "a.gguf", split_max_tensors=9, small_first_shard=small_first_shard)
     shards = sorted(tmp_path.iterdir())
     assert len(shards) == 3 + small_first_shard
     for source in (*shards, tmp_path):
@@ -104,7 +104,7 @@ def test_split_file_opens_by_any_shard_or_its_folder_and_is_written_back_whole(t
 
 
 def test_missing_misplaced_and_renamed_shards(tmp_path):
-    write_with_gguf_package(tmp_path / "a.gguf", split_max_tensors=6)
+    write_with_gguf_package(tmp_path / "a.gguf", split_max_tensors=9)
     first, second, third = sorted(tmp_path.iterdir())
     second.write_bytes(second.read_bytes()[:-100])
     with refused(f"{second.name} is truncated"):

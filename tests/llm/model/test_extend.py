@@ -10,7 +10,7 @@ from tljax.llm.model.cache import state_types
 
 extend = jax.jit(llm.Model.extend)
 # Between them: a sliding cache that wraps, shared keys, a recurrent state and experts.
-KINDS = pytest.mark.parametrize("name", ["gemma4", "qwen35moe"])
+GEMMA4, QWEN = (pytest.param(name, marks=pytest.mark.slow) for name in ("gemma4", "qwen35moe"))
 KERNELS = pytest.mark.parametrize("kernel", ["native", "xla"])
 
 
@@ -19,7 +19,7 @@ def padded(*rows):
     return np.array([np.pad(row, (0, longest - len(row)), constant_values=-1) for row in rows])
 
 
-@KINDS
+@pytest.mark.parametrize("name", [GEMMA4, QWEN, "gemma4 with experts"])
 @KERNELS
 def test_unequal_prompts_in_any_split_give_the_logits_of_the_whole(stored_model, monkeypatch, name, kernel):
     monkeypatch.setenv("TLJAX_KERNEL", kernel)
@@ -51,7 +51,7 @@ def test_unequal_prompts_in_any_split_give_the_logits_of_the_whole(stored_model,
         np.testing.assert_allclose(np.asarray(logits[row])[pieces[:, row] >= 0], expected[row], atol=1e-4)
 
 
-@KINDS
+@pytest.mark.parametrize("name", [GEMMA4, QWEN, "qwen2"])
 def test_the_gradient_through_the_cache_equals_that_of_the_whole(stored_model, name):
     model, weights = stored_model(name)[0], normal(90, 320)
 

@@ -32,7 +32,7 @@ def test_recorded_sites_fit_together(model):
     )
 
 
-@pytest.mark.parametrize("name", ["gemma4 with experts", "qwen35moe"])
+@pytest.mark.parametrize("name", [pytest.param("gemma4 with experts", marks=pytest.mark.slow), "qwen35moe"])
 def test_every_site_s_hook_changes_the_logits(stored_model, name):
     model = stored_model(name)[0]
     sites = list(jax.eval_shape(lambda: model.record(IDS, "*")[1]))
