@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import io
 import itertools
-import re
 import signal
 import sys
 import threading
@@ -16,14 +15,14 @@ from typing import Any
 import jax
 
 import tljax
-from tljax._extras import require
-from tljax.cli.shared import at_least, say
+from tljax.cli.shared import add_data_options, at_least, expanded, say, with_flags
 from tljax.llm import Config, Tokenizer, data
 from tljax.llm.files import open_model
 from tljax.llm.lora import parallel
-from tljax.llm.lora.options import SCHEDULES, Options
+from tljax.llm.lora.finetuning import reporting
+from tljax.llm.lora.options import LEAST_COUNTS, SCHEDULES, Options
 from tljax.llm.lora.plan import Plan
-from tljax.llm.lora.run import Metrics, Run
+from tljax.llm.lora.run import Run
 from tljax.quant.matmul import ACTIVATIONS
 
 _DEFAULTS = dataclasses.asdict(Options())
@@ -39,12 +38,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         shown = "" if default is None or isinstance(default, tuple) else f" ({default})"
         to.add_argument(f"--{name}", help=help + shown, **how)
 
-    def count(name: str, help: str, least: int = 1, to: Any = parser) -> None:
-        option(name, help, to, type=at_least(least), metavar="N")
+    def count(name: str, help: str, to: Any = parser) -> None:
+        option(name, help, to, type=at_least(LEAST_COUNTS.get(name.replace("-", "_"), 1)), metavar="N")
 
-    add("data", type=_path, metavar="DATA", help="JSON Lines, JSON, CSV, TSV, Parquet or plain text")
-    add("-o", "--output", type=_path, metavar="ADAPTER.gguf", help="the adapter to write")
-    option("columns", "the data's names for fields", type=_columns, metavar="prompt=NAME,completion=NAME")
+    add_data_options(parser)
+    add("-o", "--output", type=expanded, metavar="ADAPTER.gguf", help="the adapter to write")
     add("--dry-run", action="store_true", help="show the counts and what would be learned, and stop")
     parser.set_defaults(usage_error=parser.error)
     start, length, held_out = (parser.add_mutually_exclusive_group() for _ in range(3))
@@ -58,18 +56,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("alpha", "updates are scaled by alpha / rank (twice the rank)", type=float)
     option("targets", "matrices to adapt (all linear layers)", type=_names, metavar="attn_q,attn_v")
     option("lr", "Adam's learning rate", type=float)
-    count("warmup", "steps in which the rate rises", least=0)
+    count("warmup", "steps in which the rate rises")
     option("schedule", "how the rate falls after that", choices=SCHEDULES)
+    option("beta", "for chosen and rejected pairs: how near DPO stays to the model (0.1)", type=float)
     count("batch-size", "examples at a time, over all devices")
     count("accumulate", "batches in a step")
-    count("max-length", "tokens kept of an example", least=2)
-    count("held-out", "examples kept out of training (5%%, at most 32)", least=0, to=held_out)
+    count("max-length", "tokens kept of an example")
+    count("held-out", "examples kept out of training (5%%, at most 32)", to=held_out)
     held_out.add_argument(
-        "--held-out-data", type=_path, metavar="FILE", help="a file to use instead of those"
+        "--held-out-data", type=expanded, metavar="FILE", help="a file to use instead of those"
     )
     count("eval-every", "steps between held-out losses")
     count("save-every", "steps between checkpoints")
-    count("seed", "decides the first adapter and the order of examples", least=0)
+    count("seed", "decides the first adapter and the order of examples")
     option("remat", "compute layers twice to save memory (when large)", action=argparse.BooleanOptionalAction)
     option("activations", "int8 makes the forward pass faster on a CPU", choices=ACTIVATIONS)
     add("--coordinator", metavar="HOST:PORT", help="where process 0 of a run on several hosts listens")
@@ -81,18 +80,15 @@ def run(args: argparse.Namespace) -> None:
     cluster = (args.coordinator, args.processes, args.process_id)
     if 0 < cluster.count(None) < len(cluster):
         raise ValueError("a run on several hosts needs all of --coordinator, --processes and --process-id")
-    tell = _ignore if args.process_id else lambda line: say(_with_flags(line))
+    tell = _ignore if args.process_id else lambda line: say(with_flags(line))
     chosen = {name: value for name, value in vars(args).items() if name in _DEFAULTS and value is not None}
     how = {name: getattr(args, name) for name in ("held_out_data", "resume", "overwrite")}
     if args.output is None and not args.dry_run:
         args.usage_error("the following arguments are required: -o/--output")
-    try:
-        if args.dry_run:
-            _show(args.model, [args.data, *filter(None, [args.held_out_data])], Options(**chosen))
-            return
-        plan = Plan(args.model, args.data, args.output, chosen, say=tell, **how)
-    except ValueError as error:
-        raise ValueError(_with_flags(str(error))) from error
+    if args.dry_run:
+        _show(args.model, [args.data, *filter(None, [args.held_out_data])], Options(**chosen))
+        return
+    plan = Plan(args.model, args.data, args.output, chosen, say=tell, **how)
     tell(f"training on {len(plan.examples):,} examples, holding out {len(plan.held_out):,}")
     if args.coordinator is not None:
         say(f"waiting for all {args.processes} processes to reach {args.coordinator}")
@@ -101,7 +97,7 @@ def run(args: argparse.Namespace) -> None:
     training = Run(plan, devices)
     tell(f"kernel: {tljax.kernel_name()}, {plan.options.activations} activations, devices: {len(devices)}")
     try:
-        with _noting_signals() as interrupted, _progress(plan, shown=not args.process_id) as report:
+        with _noting_signals() as interrupted, reporting(plan, not args.process_id, sys.stdout) as report:
             training.train(report, interrupted)
     except KeyboardInterrupt:
         tell(f"saved step {training.good_step:,} in {plan.outputs.checkpoint}; continue with --resume")
@@ -125,7 +121,7 @@ def _show(model: str, paths: list[Path], options: Options) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack the data's characters.
     for dataset in datasets:
-        print(_with_flags(dataset.summary()))
+        print(with_flags(dataset.summary()))
     print("Learned tokens are between [[ and ]].")
     for number, item in enumerate(datasets[0][:_SHOWN_EXAMPLES], 1):
         sides = item._asdict() if isinstance(item, data.Pair) else {"example": item}
@@ -144,23 +140,6 @@ def _marked(tokenizer: Tokenizer, example: data.Example) -> str:
     return "".join(parts) + stream.flush()
 
 
-def _with_flags(message: str) -> str:
-    return message.replace("`columns`", "--columns").replace("`max_length`", "--max-length")
-
-
-def _columns(text: str) -> dict[str, str]:
-    """A comma starts the next field only if an = follows it, so that a column's name may hold one."""
-    items = [item.partition("=") for item in re.split(r",(?=[^,=]*=)", text)]
-    columns = {field.strip(): name.strip() for field, sign, name in items if sign and field.strip()}
-    if len(columns) < len(items):
-        raise argparse.ArgumentTypeError("give each field once, as in prompt=question,completion=answer")
-    return columns
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser()
-
-
 def _names(text: str) -> tuple[str, ...]:
     return tuple(text.replace(",", " ").split())
 
@@ -170,31 +149,21 @@ def _ignore(_: object) -> None:
 
 
 @contextmanager
-def _progress(plan: Plan, shown: bool) -> Iterator[Callable[[Metrics], None]]:
-    def report(metrics: Metrics) -> None:
-        if "loss" in metrics:
-            figures = f"loss {metrics['loss']:.4f}, {metrics['tokens_per_second']:,.0f} tokens/s"
-            bar.set_postfix_str(figures, refresh=False)
-            bar.update()
-        else:
-            bar.write(f"step {metrics['step']}: held-out loss {metrics['held_out_loss']:.4f}")
-
-    steps = {"total": plan.steps, "initial": plan.first_step, "unit": "step"}
-    with require("tqdm").tqdm(postfix="compiling", disable=not shown, **steps) as bar:
-        yield report if shown else _ignore
-
-
-@contextmanager
 def _noting_signals() -> Iterator[Callable[[], bool]]:
-    """Tells whether Ctrl-C or SIGTERM came, so that processes stop together. A second stops at once."""
-    noted = threading.Event()
+    """Tells whether a signal to stop came, so that processes stop together. A second stops at once."""
+    noted, hang_up = threading.Event(), getattr(signal, "SIGHUP", None)
 
-    def note(*_: object) -> None:
-        if noted.is_set():
+    def note(number: int, _: object) -> None:
+        # A terminal that closes may send two hang-ups, and the second must not cut the checkpoint short.
+        if noted.is_set() and number != hang_up:
             raise KeyboardInterrupt
         noted.set()
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if hang_up and signal.getsignal(hang_up) != signal.SIG_IGN:  # nohup means to go on.
+        numbers.append(hang_up)
+    if threading.current_thread() is not threading.main_thread():
+        numbers.clear()
     earlier = {number: signal.signal(number, note) for number in numbers}
     try:
         yield noted.is_set

@@ -12,10 +12,10 @@ from typing import NoReturn
 import jax
 
 import tljax
-from tljax.cli import bench, finetune, generate, inspect, perplexity, quantize
-from tljax.cli.shared import say
+from tljax.cli import bench, evaluate, export, finetune, generate, inspect, merge, perplexity, quantize
+from tljax.cli.shared import say, with_flags
 
-_COMMANDS = (generate, quantize, perplexity, finetune, bench, inspect)
+_COMMANDS = (generate, quantize, perplexity, finetune, evaluate, merge, export, bench, inspect)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: say(f"tljax: {message}")
+            warnings.showwarning = lambda message, *_, **__: say(f"tljax: {with_flags(str(message))}")
             if args.version:
                 print(_version())
             else:
@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the exit complains once more.
         return 141
     except (ValueError, OSError, ModuleNotFoundError, MemoryError, FloatingPointError) as error:
-        say(f"tljax: {_one_line(error)}")
+        say(f"tljax: {with_flags(_one_line(error))}")
         return 1
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):

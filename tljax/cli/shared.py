@@ -2,23 +2,42 @@
 
 import argparse
 import functools
+import math
+import re
 import sys
 from collections.abc import Callable
+from dataclasses import fields, replace
+from pathlib import Path
 
 import jax
 
 import tljax
 from tljax.llm import Config, Model, Tokenizer
+from tljax.llm.compress.writing import is_part_of
 from tljax.llm.files import open_model
 from tljax.llm.files.adapter import read_adapter
 from tljax.llm.files.control_vector import read_control_vector
 from tljax.llm.files.loading import read_model
+from tljax.llm.lora.options import Options
 from tljax.llm.model.low_rank import targets_among
 from tljax.quant.matmul import ACTIVATIONS
+
+_ARGUMENTS = {field.name for field in fields(Options)} | {"resume", "overwrite", "type"}
 
 
 def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+def with_flags(message: str) -> str:
+    """The library names its arguments as in `max_length`."""
+    return re.sub(
+        r"`(\w+)`", lambda m: "--" + m[1].replace("_", "-") if m[1] in _ARGUMENTS else m[0], message
+    )
+
+
+def expanded(text: str) -> Path:
+    return Path(text).expanduser()
 
 
 def at_least(least: int) -> Callable[[str], int]:
@@ -42,8 +61,43 @@ def _scaled_files(text: str) -> list[tuple[str, float]]:
         ) from None
 
 
+def _files(text: str) -> list[str]:
+    """As in llama.cpp, commas part several, unless a file has that very name."""
+    return [text] if expanded(text).exists() else text.split(",")
+
+
+def _columns(text: str) -> dict[str, str]:
+    """A comma starts the next field only if an = follows it, so that a column's name may hold one."""
+    items = [item.partition("=") for item in re.split(r",(?=[^,=]*=)", text)]
+    columns = {field.strip(): name.strip() for field, sign, name in items if sign and field.strip()}
+    if len(columns) < len(items):
+        raise argparse.ArgumentTypeError("give each field once, as in prompt=question,completion=answer")
+    return columns
+
+
+def add_data_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("data", type=expanded, metavar="DATA", help="JSON Lines, JSON, CSV, TSV, Parquet or plain text")
+    add("--columns", type=_columns, metavar="prompt=NAME,completion=NAME", help="the data's names for fields")
+
+
 def add_model_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--lora", metavar="FILE", help="a GGUF adapter to apply")
+    parser.add_argument(
+        "--lora",
+        action="extend",
+        default=[],
+        type=_files,
+        metavar="FILE",
+        help="an adapter to apply, as a GGUF file or a PEFT folder; several add up",
+    )
+    parser.add_argument(
+        "--lora-scaled",
+        action="extend",
+        default=[],
+        type=_scaled_files,
+        metavar="FILE:STRENGTH",
+        help="the same, at another strength than 1",
+    )
     parser.add_argument(
         "--control-vector",
         action="append",
@@ -68,16 +122,24 @@ class OpenedModel:
     def __init__(self, args: argparse.Namespace) -> None:
         self._args, self._file = args, open_model(args.model)
         self.config, self.tokenizer = Config.from_file(self._file), Tokenizer.from_file(self._file)
-        self._adapter = None
-        if args.lora is not None:
-            self._adapter = read_adapter(
-                args.lora, self.config.architecture, targets_among(self.config, self._file.tensors)
-            )
+        targets, self._adapters = targets_among(self.config, self._file.tensors), []
+        adapters = [(path, 1.0) for path in args.lora] + args.lora_scaled
+        for path, strength in adapters:
+            if not math.isfinite(strength):
+                raise ValueError(f"the strength of {path} must be finite, got {strength}")
+            updates = read_adapter(path, self.config, targets).items()
+            self._adapters.append({name: replace(own, scale=own.scale * strength) for name, own in updates})
         vectors = [(path, 1.0) for path in args.control_vector] + args.control_vector_scaled
         self._hooks = [read_control_vector(path, self.config, strength) for path, strength in vectors]
+        self._inputs = [self._file.path, *(expanded(path) for path, _ in adapters + vectors)]
 
     def load(self) -> Model:
         activations = self._args.activations or ("int8" if jax.default_backend() == "cpu" else "f32")
         model = read_model(self._file, self.config, activations)
         say(f"kernel: {tljax.kernel_name()}, {activations} activations")
-        return functools.reduce(Model.with_hooks, self._hooks, model.with_adapter(self._adapter))
+        model = functools.reduce(Model.with_adapter, jax.device_put(self._adapters), model)
+        return functools.reduce(Model.with_hooks, self._hooks, model)
+
+    def refuse_input(self, out: Path, *others: Path) -> None:
+        if any(is_part_of(out, path) for path in (*self._inputs, *others)):
+            raise ValueError(f"{out} is an input of this command: choose another name for the output")

@@ -1,11 +1,14 @@
 """Language models from GGUF files and checkpoints, with their weights still packed."""
 
 from tljax.llm import data, files, lora
+from tljax.llm.answering import evaluate
+from tljax.llm.compress.merging import merge
 from tljax.llm.compress.quantize import quantize_file
 from tljax.llm.evaluation import perplexity
 from tljax.llm.files.control_vector import load_control_vector, save_control_vector
 from tljax.llm.files.loading import load
 from tljax.llm.generation import Chat, generate, stream
+from tljax.llm.lora.finetuning import finetune
 from tljax.llm.model.cache import Cache
 from tljax.llm.model.config import Config
 from tljax.llm.model.low_rank import LowRank
@@ -23,12 +26,15 @@ __all__ = [
     "Sample",
     "Tokenizer",
     "data",
+    "evaluate",
     "files",
+    "finetune",
     "generate",
     "load",
     "load_control_vector",
     "log_probs",
     "lora",
+    "merge",
     "perplexity",
     "quantize_file",
     "sample",

@@ -1,25 +1,20 @@
 """Quantizing a whole model into a GGUF file."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from tljax._extras import require
 from tljax.llm.compress.mixes import find_mix, tensor_types
+from tljax.llm.compress.writing import is_part_of, metadata_for, progress_bar
 from tljax.llm.files import ModelFile, Tensor, open_model, write_gguf
 from tljax.llm.files.model_file import FLOAT_DTYPES
-from tljax.llm.files.reader import shard_names
 from tljax.llm.model.config import Config
 from tljax.quant.quantizer import encode
 
 __all__ = ["quantize_file"]
-
-_QUANTIZATION_VERSION = 2  # of ggml's block layouts
-_CHECKPOINT_SUFFIXES = {".safetensors", ".json", ".jinja", ".model", ".txt"}
 
 
 def quantize_file(
@@ -37,18 +32,13 @@ def quantize_file(
     file = open_model(source)
     _check_source(file, out)
     types = tensor_types(mix, file, Config.from_file(file))
-    metadata = file.metadata | {
-        "general.file_type": mix.file_type,
-        "general.quantization_version": _QUANTIZATION_VERSION,
-    }
-    metadata.pop("general.alignment", None)  # llama.cpp reads only some; the default suits every reader
-
-    with _progress_bar(sum(tensor.nbytes for tensor in file.tensors.values()), progress) as advance:
+    metadata = metadata_for(file, mix.file_type)
+    with progress_bar("quantizing", file, progress) as advance:
         write_gguf(out, metadata, [_converted(t, types[t.name], advance) for t in file.tensors.values()])
 
 
 def _check_source(file: ModelFile, out: Path) -> None:
-    if out.exists() and any(path.exists() and out.samefile(path) for path in _files_of(file)):
+    if is_part_of(out, file.path):
         raise ValueError(f"{out} is part of the model being quantized: choose another name for the output")
     for tensor in file.tensors.values():
         if tensor.type not in FLOAT_DTYPES:
@@ -56,22 +46,6 @@ def _check_source(file: ModelFile, out: Path) -> None:
                 f"{file.path} is already quantized ({tensor.name} is {tensor.type}): "
                 "start from the checkpoint, or from a GGUF in F16, BF16 or F32"
             )
-
-
-def _files_of(file: ModelFile) -> list[Path]:
-    if file.path.is_dir():
-        return [path for path in file.path.iterdir() if path.suffix in _CHECKPOINT_SUFFIXES]
-    return [file.path.with_name(name) for name in shard_names(file.path.name)]
-
-
-@contextmanager
-def _progress_bar(total_bytes: int, shown: bool) -> Iterator[Callable[[int], object]]:
-    if not shown:
-        yield lambda count: None
-        return
-    tqdm = require("tqdm").tqdm
-    with tqdm(desc="quantizing", total=total_bytes, unit="B", unit_scale=True, leave=False) as bar:
-        yield bar.update
 
 
 def _converted(tensor: Tensor, type: str, advance: Callable[[int], object]) -> Tensor:

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import warnings
 from pathlib import Path
 
 import jax
@@ -10,6 +11,8 @@ import numpy as np
 
 from tljax.llm.files import ModelFile, Tensor, read_gguf, write_gguf
 from tljax.llm.files.model_file import FLOAT_DTYPES, shown
+from tljax.llm.files.peft import WEIGHTS, check_finite, check_savable, read_peft
+from tljax.llm.model.config import Config
 from tljax.llm.model.low_rank import Adapter, LowRank, Targets, check_adapter
 from tljax.llm.model.transformer import Model, targets_of
 from tljax.quant import QTensor, dequantize
@@ -21,50 +24,68 @@ _FACTOR_NAME = re.compile(r"(.+)\.weight\.lora_[ab]")
 
 def save(path: str | os.PathLike[str], adapter: Adapter, model: Model) -> None:
     """Write an adapter for `model` as a GGUF file, which appears only when it is whole."""
-    if not adapter:
-        raise ValueError("the adapter is empty, so there is nothing to save")
     check_adapter(adapter, targets_of(model))
+    write_adapter(Path(path).expanduser(), adapter, model.config.architecture)
+
+
+def write_adapter(path: Path, adapter: Adapter, architecture: str) -> None:
+    check_savable(adapter)
     # The file has one alpha. Where that cannot serve, an alpha of 0 means a scale of 1, and b takes the rest.
     alphas = {update.scale * update.b.shape[-1] for update in adapter.values()}
     alpha = float(alphas.pop()) if len(alphas) == 1 else 0.0
     tensors = []
     for name, update in sorted(adapter.items()):
         a, b = (np.asarray(factor, np.float32) for factor in (update.a, update.b))
-        _check_finite(name, a, b)
         tensors += [
             Tensor.from_array(f"{name}.weight.lora_a", _flip_embedding(name, a)),
             Tensor.from_array(f"{name}.weight.lora_b", b if alpha else b * np.float32(update.scale)),
         ]
     metadata = {
-        "general.architecture": model.config.architecture,
+        "general.architecture": architecture,
         "general.type": "adapter",
         "adapter.type": "lora",
         "adapter.lora.alpha": alpha,
         _VERSION_KEY: VERSION,
     }
-    write_gguf(Path(path).expanduser(), metadata, tensors)
+    write_gguf(path, metadata, tensors)
 
 
 def load(path: str | os.PathLike[str], model: Model) -> dict[str, LowRank]:
-    """Read a GGUF adapter, from `save` or from llama.cpp's converter, and check that it fits `model`."""
-    return read_adapter(path, model.config.architecture, targets_of(model))
+    """Read a GGUF adapter or a PEFT folder, and check that it fits `model`."""
+    return jax.device_put(read_adapter(path, model.config, targets_of(model)))
 
 
-def read_adapter(path: str | os.PathLike[str], architecture: str, targets: Targets) -> dict[str, LowRank]:
+def read_adapter(path: str | os.PathLike[str], config: Config, targets: Targets) -> dict[str, LowRank]:
+    """As NumPy arrays."""
     path = Path(path).expanduser()
-    if path.suffix == ".safetensors" or (path / "adapter_config.json").exists():
-        raise ValueError(f"{path} is not a GGUF adapter: convert it with llama.cpp's convert_lora_to_gguf.py")
+    if path.suffix == ".safetensors" and path.name != WEIGHTS:
+        raise ValueError(f"{path} is neither a GGUF adapter nor a PEFT folder")
+    if path.is_dir() or path.name == WEIGHTS:
+        return read_peft(path if path.is_dir() else path.parent, config, targets)
     file = read_gguf(path)
-    _check_kind(file, architecture)
+    _check_kind(file, config.architecture)
     alpha = file.setting("adapter.lora.alpha", float, 0.0)
     if not math.isfinite(alpha):
         raise ValueError(f"{path} has an alpha of {alpha}")
     try:
         adapter = {name: _read_update(file, name, alpha) for name in _updated_weights(file)}
+        check_finite(adapter)
         check_adapter(adapter, targets)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
-    return jax.device_put(adapter)
+    return adapter
+
+
+def check_replaceable(path: Path) -> None:
+    """An adapter may be written over nothing but another one."""
+    try:
+        is_free = (
+            not path.exists() or (path.is_file() and not path.stat().st_size) or is_adapter(read_gguf(path))
+        )
+    except ValueError:
+        is_free = False
+    if not is_free:
+        raise ValueError(f"{path} exists and is not an adapter: choose another name")
 
 
 def is_adapter(file: ModelFile) -> bool:
@@ -86,19 +107,24 @@ def _check_kind(file: ModelFile, architecture: str) -> None:
 
 def _updated_weights(file: ModelFile) -> list[str]:
     names = set()
-    for tensor in file.tensors.values():
+    norms = [name for name in file.tensors if name.endswith("_norm.weight")]
+    for tensor in (tensor for name, tensor in file.tensors.items() if name not in norms):
         match = _FACTOR_NAME.fullmatch(tensor.name)
         if match is None or len(tensor.shape) not in (2, 3) or 0 in tensor.shape:
             raise ValueError(f"the tensor {shown(tensor.name)} is not a matrix NAME.weight.lora_a or lora_b")
         names.add(match[1])
     if not names:
-        raise ValueError("the adapter holds no tensors")
+        raise ValueError("the adapter holds no tensors to apply")
+    if norms:
+        warnings.warn(
+            f"{file.path}: skipped its norms ({len(norms)}, such as {shown(norms[0])}), as llama.cpp does",
+            stacklevel=1,
+        )
     return sorted(names)
 
 
 def _read_update(file: ModelFile, name: str, alpha: float) -> LowRank:
     a, b = (_read_factor(file, f"{name}.weight.lora_{factor}") for factor in "ab")
-    _check_finite(name, a, b)
     factors = _flip_embedding(name, a), b
     return LowRank(*factors, alpha / b.shape[-1] if alpha else 1.0)  # type: ignore[arg-type]
 
@@ -114,8 +140,3 @@ def _read_factor(file: ModelFile, name: str) -> np.ndarray:
 def _flip_embedding(name: str, a: np.ndarray) -> np.ndarray:
     """llama.cpp looks up rows of the embedding's `a`, so the file holds it as [vocab, rank]."""
     return np.ascontiguousarray(a.T) if name == "token_embd" else a
-
-
-def _check_finite(name: str, *factors: np.ndarray) -> None:
-    if not all(np.isfinite(factor).all() for factor in factors):
-        raise ValueError(f"the adapter's {shown(name)} holds NaN or infinity")

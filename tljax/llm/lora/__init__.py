@@ -1,7 +1,8 @@
 """LoRA on packed weights. An adapter is a dict of `LowRank`: a pytree apart from the frozen model."""
 
 from tljax.llm.files.adapter import load, save
+from tljax.llm.files.peft import save_peft
 from tljax.llm.lora.initialization import init
-from tljax.llm.lora.objective import loss
+from tljax.llm.lora.objective import dpo_loss, loss
 
-__all__ = ["init", "load", "loss", "save"]
+__all__ = ["dpo_loss", "init", "load", "loss", "save", "save_peft"]

@@ -3,11 +3,13 @@
 import bisect
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tljax.llm.data.examples import Example
+from tljax.llm.data.examples import Example, Pair
+
+Item = Example | Pair
 
 _MOST_BUCKETS = 3
 _MULTIPLE = 16
@@ -16,13 +18,29 @@ _LEAST_SAVING = 0.15
 
 
 class Batch(NamedTuple):
-    tokens: np.ndarray  # [rows, bucket + 1], since the last token is only a label
+    tokens: (
+        np.ndarray
+    )  # [rows, bucket + 1], since the last token is only a label; for pairs [rows, 2, bucket + 1]
     mask: np.ndarray
 
+    @property
+    def terms(self) -> Any:
+        """How many the loss is a mean of: labelled tokens, or pairs."""
+        labelled = self.mask[..., 1:]
+        return (labelled.any((1, 2)) if labelled.ndim == 3 else labelled).sum()
 
-def choose_buckets(examples: Sequence[Example], longest: int) -> list[int]:
+
+def sides_of(item: Item) -> tuple[Example, ...]:
+    return tuple(item) if isinstance(item, Pair) else (item,)
+
+
+def length_of(item: Item) -> int:
+    return max(len(side.tokens) for side in sides_of(item))
+
+
+def choose_buckets(examples: Sequence[Item], longest: int) -> list[int]:
     """Ascending counts of input tokens, at most `longest`, of which the last fits every example."""
-    inputs = np.array([len(example.tokens) - 1 for example in examples])
+    inputs = np.array([length_of(example) - 1 for example in examples])
     sizes, counts = np.unique(np.minimum(-(-inputs // _MULTIPLE) * _MULTIPLE, longest), return_counts=True)
 
     def work(buckets: list[int]) -> int:
@@ -37,7 +55,7 @@ def choose_buckets(examples: Sequence[Example], longest: int) -> list[int]:
     return buckets
 
 
-def hold_out(examples: Sequence[Example], count: int, seed: int) -> tuple[list[Example], list[Example]]:
+def hold_out(examples: Sequence[Item], count: int, seed: int) -> tuple[list[Item], list[Item]]:
     """The examples to train on, and `count` others."""
     if count >= len(examples):
         raise ValueError(f"holding out {count:,} of {len(examples):,} examples leaves none to train on")
@@ -50,8 +68,8 @@ def steps_per_epoch(examples: int, per_step: int) -> int:
 
 
 def step_order(
-    examples: Sequence[Example], buckets: list[int], per_step: int, seed: int, first: int
-) -> Iterator[list[Example]]:
+    examples: Sequence[Item], buckets: list[int], per_step: int, seed: int, first: int
+) -> Iterator[list[Item]]:
     """The examples of every step from `first` on. Each epoch uses all of them once, like lengths together."""
     steps = steps_per_epoch(len(examples), per_step)
     lengths = np.array([_bucket(buckets, example) for example in examples])
@@ -63,19 +81,21 @@ def step_order(
             yield [examples[index] for index in groups[group]]
 
 
-def padded(examples: Sequence[Example], buckets: list[int], size: int, devices: int) -> Iterator[Batch]:
+def padded(examples: Sequence[Item], buckets: list[int], size: int, devices: int) -> Iterator[Batch]:
     """Batches of `size` examples, with empty rows added so that every device gets as many."""
     for start in range(0, len(examples), size):
         part = examples[start : start + size]
-        shape = (size + -size % devices, 1 + max(_bucket(buckets, example) for example in part))
-        batch = Batch(np.zeros(shape, np.int32), np.zeros(shape, bool))
-        for row, (tokens, mask) in enumerate(part):
-            batch.tokens[row, : len(tokens)], batch.mask[row, : len(mask)] = tokens, mask
-        yield batch
+        length = 1 + max(_bucket(buckets, example) for example in part)
+        tokens = np.zeros((size + -size % devices, len(sides_of(part[0])), length), np.int32)
+        mask = np.zeros(tokens.shape, bool)
+        for row, item in enumerate(part):
+            for side, (ids, learned) in enumerate(sides_of(item)):
+                tokens[row, side, : len(ids)], mask[row, side, : len(ids)] = ids, learned
+        yield Batch(tokens, mask) if isinstance(part[0], Pair) else Batch(tokens[:, 0], mask[:, 0])
 
 
-def _bucket(buckets: list[int], example: Example) -> int:
-    return buckets[bisect.bisect_left(buckets, len(example.tokens) - 1)]
+def _bucket(buckets: list[int], example: Item) -> int:
+    return buckets[bisect.bisect_left(buckets, length_of(example) - 1)]
 
 
 def _random(seed: int, stream: int) -> np.random.RandomState:

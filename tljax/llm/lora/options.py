@@ -4,8 +4,21 @@ import math
 from dataclasses import dataclass
 
 from tljax.llm.lora.initialization import LINEAR_LAYERS, checked_alpha
+from tljax.quant.matmul import check_activations
 
 SCHEDULES = ("constant", "linear", "cosine")
+LEAST_COUNTS = {
+    "steps": 1,
+    "epochs": 1,
+    "warmup": 0,
+    "batch_size": 1,
+    "accumulate": 1,
+    "max_length": 2,
+    "held_out": 0,
+    "eval_every": 1,
+    "save_every": 1,
+    "seed": 0,
+}
 
 
 @dataclass(frozen=True)
@@ -30,9 +43,19 @@ class Options:
     seed: int = 0
     remat: bool | None = None
     activations: str = "f32"
+    beta: float | None = None
 
     def __post_init__(self) -> None:
         checked_alpha(self.rank, self.alpha)
+        check_activations(self.activations)
+        for name, least in LEAST_COUNTS.items():
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int) and value >= least):
+                raise ValueError(f"`{name}` must be a whole number of at least {least}, got {value!r}")
+        if self.schedule not in SCHEDULES:
+            raise ValueError(f"`schedule` must be one of {', '.join(SCHEDULES)}, got {self.schedule!r}")
+        if self.beta is not None and not 0 < self.beta < math.inf:
+            raise ValueError(f"`beta` must be above 0, got {self.beta}")
         if not 0 < self.lr < math.inf:
             raise ValueError(f"the learning rate must be above 0, got {self.lr}")
         if self.seed >= 2**32:

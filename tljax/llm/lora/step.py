@@ -17,7 +17,7 @@ from tljax._extras import require
 from tljax.llm.lora import parallel
 from tljax.llm.lora.batches import Batch
 from tljax.llm.lora.checkpoint import State
-from tljax.llm.lora.objective import loss
+from tljax.llm.lora.objective import dpo_loss, loss
 from tljax.llm.lora.parallel import AXIS, BY_ROWS, WHOLE
 from tljax.llm.model.config import Config
 from tljax.llm.model.low_rank import Adapter
@@ -32,21 +32,29 @@ class Layout(NamedTuple):
     mesh: Mesh
     unravel: Callable[[Array], Adapter]
     remat: bool | None
+    beta: float | None  # None unless the batches hold pairs
 
 
 class Trainer:
     """Works on the adapter as one vector, which makes one all-reduce and a small optimizer to compile."""
 
-    def __init__(self, model: Model, adapter: Adapter, devices: Sequence[Any], remat: bool | None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        adapter: Adapter,
+        devices: Sequence[Any],
+        remat: bool | None,
+        beta: float | None = None,
+    ) -> None:
         self.mesh = parallel.mesh_of(devices)
         self.model = parallel.replicate(model, self.mesh)
         parameters = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(adapter)])
         self.initial = State(parameters, np.zeros_like(parameters), np.zeros_like(parameters))
-        self.layout = Layout(self.mesh, ravel_pytree(adapter)[1], remat)
+        self.layout = Layout(self.mesh, ravel_pytree(adapter)[1], remat, beta)
         self._programs: dict[tuple[bool, tuple[int, ...]], Any] = {}
 
     def gradient(self, state: State, batches: Iterable[Batch]) -> tuple[float, float, Array]:
-        """The mean loss over all the batches' labelled tokens, and its gradient's norm and value."""
+        """The mean loss over all the batches' terms, and its gradient's norm and value."""
         (mean, gradient), norm = _with_norm(*self._accumulate(state, batches, differentiate=True))
         return float(mean), float(norm), gradient
 
@@ -64,20 +72,24 @@ class Trainer:
             sums = self._programs[kind](*arguments)
             # Waiting keeps a single batch in memory, and collectives in the same order in every process.
             totals = jax.block_until_ready(sums if totals is None else jax.tree.map(jnp.add, totals, sums))
-            count += int(batch.mask[:, 1:].sum())
+            count += int(batch.terms)
         return totals, count
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def summed_loss(layout: Layout, differentiate: bool, parameters: Array, model: Model, batch: Batch) -> Any:
-    """The sum of the losses of all labelled tokens on all devices, and if asked its gradient."""
+    """The sum of the loss's terms on all devices, and if asked its gradient."""
 
     @jax.shard_map(mesh=layout.mesh, in_specs=(WHOLE, WHOLE, BY_ROWS), out_specs=WHOLE)
     def on_device(parameters: Array, model: Model, batch: Batch) -> Any:
         remat = needs_remat(model.config, batch.tokens.size) if layout.remat is None else layout.remat
 
         def total(parameters: Array) -> Array:
-            return loss(layout.unravel(parameters), model, *batch, remat=remat) * batch.mask[:, 1:].sum()
+            adapter = layout.unravel(parameters)
+            if layout.beta is None:
+                return loss(adapter, model, *batch, remat=remat) * batch.terms
+            chosen, rejected = ((batch.tokens[:, side], batch.mask[:, side]) for side in range(2))
+            return dpo_loss(adapter, model, *chosen, *rejected, layout.beta, remat=remat) * batch.terms
 
         # As each device's own copy, the adapter is summed once at the end, and not matrix by matrix.
         own = lax.pcast(parameters, AXIS, to="varying")

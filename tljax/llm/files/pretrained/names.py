@@ -77,9 +77,23 @@ _WHOLE_NAMES = {
 _KEEP_POST_ATTENTION_NORM = ("qwen35", "qwen35moe", "gemma3", "gemma4")
 
 
+def is_skipped(name: str) -> bool:
+    return bool(_SKIPPED.fullmatch(name))
+
+
+def without_prefix(name: str) -> str:
+    return _PREFIX.sub("", name, count=1)
+
+
+def module_name(stem: str) -> str:
+    """The usual name in transformers, within a layer or the model, of what a GGUF calls `stem`."""
+    names = [module for module, own in (_OUTER | _IN_LAYER).items() if own == stem]
+    return next(module for module in names if not module.startswith("block_sparse_moe"))
+
+
 def gguf_name(name: str, architecture: str) -> str | None:
     """The GGUF's name for a tensor of a language model, if it has one."""
-    name = _PREFIX.sub("", name, count=1)
+    name = without_prefix(name)
     match = re.fullmatch(r"layers\.(\d+)\.(?:(?:mlp|block_sparse_moe)\.(?=experts\.))?(.+)", name)
     prefix, own, table = (f"blk.{match[1]}.", match[2], _IN_LAYER) if match else ("", name, _OUTER)
     if match and own in _WHOLE_NAMES:
@@ -91,7 +105,7 @@ def gguf_name(name: str, architecture: str) -> str | None:
 
 
 def renamed(folder: Path, tensors: Iterable[Tensor], architecture: str) -> Iterator[Tensor]:
-    for tensor in _stacked(folder, (tensor for tensor in tensors if not _SKIPPED.fullmatch(tensor.name))):
+    for tensor in _stacked(folder, (tensor for tensor in tensors if not is_skipped(tensor.name))):
         if (name := gguf_name(tensor.name, architecture)) is None:
             raise ValueError(f"{folder} has the unsupported tensor {shown(tensor.name)}")
         # llama.cpp reads fused experts in only some architectures, and its converter splits the rest.

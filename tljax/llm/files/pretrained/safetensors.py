@@ -45,14 +45,14 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
     for number, name in enumerate(names, 1):
         if not (folder / name).exists():
             raise FileNotFoundError(f"shard {number} of {len(names)} is missing: {folder / name}")
-        shard = _read_file(folder / name)
+        shard = read_safetensors(folder / name)
         if repeated := tensors.keys() & shard.keys():
             raise ValueError(f"{folder} holds tensor {shown(min(repeated))} in two shards")
         tensors |= shard
     return tensors
 
 
-def _read_file(path: Path) -> dict[str, Tensor]:
+def read_safetensors(path: Path) -> dict[str, Tensor]:
     length = int.from_bytes(check_downloaded(path)[:8], "little")
     if length > MAX_TEXT_BYTES:
         raise ValueError(f"{path} is not a safetensors file: it claims a header of {length:,} bytes")

@@ -16,12 +16,12 @@ _VARINT, _SIZED = 0, 2
 _FIXED_WIDTHS = {1: 8, 5: 4}
 
 
-def read_sentencepiece(path: Path, table: TokenTable) -> dict[str, Any]:
-    """Fill `table`, and return the other `tokenizer.ggml` settings."""
+def read_sentencepiece(path: Path, table: TokenTable, user_defined: int = TokenType.NORMAL) -> dict[str, Any]:
+    """Fill `table`, and return the other `tokenizer.ggml` settings. `user_defined` pieces get that type."""
     data = read_whole(path)
     try:
         fields = [(number, dict(_fields(body))) for number, body in _fields(data) if number <= _NORMALIZER]
-        pieces = [_piece(body) for number, body in fields if number == _PIECE]
+        pieces = [_piece(body, user_defined) for number, body in fields if number == _PIECE]
     except (IndexError, KeyError, TypeError, UnicodeDecodeError, struct.error):
         raise ValueError(f"{path} is truncated or is not a SentencePiece model") from None
     sections = dict(fields)
@@ -36,11 +36,11 @@ def read_sentencepiece(path: Path, table: TokenTable) -> dict[str, Any]:
     return {"model": "llama", "pre": "default", "add_space_prefix": bool(prefix)}
 
 
-def _piece(fields: dict[int, Any]) -> tuple[str, int, float]:
+def _piece(fields: dict[int, Any], user_defined: int) -> tuple[str, int, float]:
     (score,) = struct.unpack("<f", fields.get(_PIECE_SCORE, bytes(4)))
     kind = fields.get(_PIECE_TYPE, TokenType.NORMAL)
     # GGUF's user-defined tokens are another thing: they keep their ▁, and a space is put after each.
-    return fields[_PIECE_TEXT].decode(), TokenType.NORMAL if kind == TokenType.USER_DEFINED else kind, score
+    return fields[_PIECE_TEXT].decode(), user_defined if kind == TokenType.USER_DEFINED else kind, score
 
 
 def _fields(data: bytes) -> Iterator[tuple[int, Any]]:

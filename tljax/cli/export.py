@@ -1,0 +1,37 @@
+"""Write an adapter as a PEFT folder, or a PEFT folder as a GGUF adapter."""
+
+import argparse
+
+from tljax.cli.shared import expanded, say
+from tljax.llm import Config
+from tljax.llm.files import open_model
+from tljax.llm.files.adapter import check_replaceable, read_adapter, write_adapter
+from tljax.llm.files.peft import write_peft
+from tljax.llm.model.low_rank import targets_among
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("adapter", metavar="ADAPTER", help="a GGUF file or a PEFT folder")
+    add(
+        "-o",
+        "--output",
+        required=True,
+        type=expanded,
+        metavar="OUT",
+        help="a folder, or a name ending in .gguf",
+    )
+    add("--multimodal", action="store_true", help="for a model that transformers loads with its vision tower")
+
+
+def run(args: argparse.Namespace) -> None:
+    file = open_model(args.model)
+    config = Config.from_file(file)
+    targets = targets_among(config, file.tensors)
+    adapter = read_adapter(args.adapter, config, targets)
+    if args.output.suffix.lower() == ".gguf":
+        check_replaceable(args.output)
+        write_adapter(args.output, adapter, config.architecture)
+    else:
+        write_peft(args.output, adapter, config, targets, args.multimodal)
+    say(f"wrote {args.output}")
