@@ -9,7 +9,17 @@ import jax
 import numpy as np
 import pytest
 
-from tests.llm.lora.runs import FLAGS, RECORDS, curve, read_metrics, write_inputs, write_lines
+from tests.llm.lora.runs import (
+    FLAGS,
+    OPTIONS,
+    RECORDS,
+    assert_trees_close,
+    curve,
+    read_metrics,
+    write_inputs,
+    write_lines,
+)
+from tljax import llm
 from tljax.cli import finetune, main, shared
 from tljax.llm.lora import run as training
 from tljax.llm.lora.checkpoint import read_checkpoint
@@ -65,17 +75,27 @@ def test_a_sheet_trains_as_its_records_do_and_a_resumed_run_keeps_its_columns(tm
     assert (tmp_path / "a.gguf").read_bytes() == (tmp_path / "b.gguf").read_bytes()
 
 
-def test_ctrl_c_saves_a_checkpoint(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("signals", [[signal.SIGINT], [signal.SIGHUP] * 2])
+def test_ctrl_c_or_a_hang_up_saves_a_checkpoint(tmp_path, monkeypatch, capsys, request, signals):
     def update_and_press(state, gradient, done, rate, update=training.updated):
-        if done == 2:
-            signal.raise_signal(signal.SIGINT)
+        for number in signals if done == 2 else ():
+            signal.raise_signal(number)
         return update(state, gradient, done, rate)
 
     monkeypatch.setattr(training, "updated", update_and_press)
+    earlier = signal.signal(signal.SIGHUP, lambda *_: None)  # The tests themselves may run under nohup.
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, earlier))
     handler = signal.getsignal(signal.SIGINT)
     assert main(COMMAND) == 130
     assert "saved step 3" in capsys.readouterr().err and signal.getsignal(signal.SIGINT) is handler
     assert read_checkpoint(tmp_path / "a.checkpoint").step == 3
+
+
+def test_python_does_what_the_command_does(tmp_path):
+    assert main(COMMAND) == 0
+    adapter = llm.finetune("model.gguf", RECORDS, "b.gguf", **OPTIONS | {"lr": np.float64(0.01)})
+    assert (tmp_path / "b.gguf").read_bytes() == (tmp_path / "a.gguf").read_bytes()
+    assert_trees_close(adapter, llm.lora.load("a.gguf", llm.load("model.gguf")[0]), 0)
 
 
 def test_running_out_of_memory_is_one_line(monkeypatch, capsys):

@@ -49,7 +49,8 @@ def random_adapter(model, rank=3, scale=1.5, seed=0):
         return random.standard_normal(shape, np.float32) * np.float32(0.1)
 
     return {
-        name: LowRank(factor(rank, k), factor(n, rank), scale) for name, (n, k) in targets_of(model).items()
+        name: LowRank(factor(*stack, rank, k), factor(*stack, n, rank), scale)
+        for name, (*stack, n, k) in targets_of(model).items()
     }
 
 
@@ -58,3 +59,9 @@ def assert_trees_close(got, expected, tolerance):
     for (path, ours), theirs in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(expected), strict=True):
         error = np.linalg.norm(np.asarray(ours) - np.asarray(theirs))
         assert error <= tolerance * np.linalg.norm(theirs), jax.tree_util.keystr(path)
+
+
+def products(adapter):
+    return {
+        name: update.scale * np.asarray(update.b) @ np.asarray(update.a) for name, update in adapter.items()
+    }

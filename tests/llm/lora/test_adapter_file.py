@@ -4,17 +4,11 @@ import gguf
 import numpy as np
 import pytest
 
-from tests.llm.lora.runs import assert_trees_close, random_adapter
+from tests.llm.lora.runs import assert_trees_close, products, random_adapter
 from tljax.llm import LowRank, lora
 from tljax.llm.files import Tensor, read_gguf, write_gguf
 
 Q = "blk.0.attn_q.weight"
-
-
-def products(adapter):
-    return {
-        name: update.scale * np.asarray(update.b) @ np.asarray(update.a) for name, update in adapter.items()
-    }
 
 
 def test_round_trip_and_what_the_gguf_package_reads(model, tmp_path):
@@ -89,3 +83,12 @@ def test_save_refuses_what_llama_cpp_could_not_load(model, tmp_path):
     with pytest.raises(ValueError, match="empty"):
         lora.save(tmp_path / "empty.gguf", {}, model)
     assert not list(tmp_path.iterdir())
+
+
+def test_norms_are_skipped_with_a_warning(model, tmp_path):
+    adapter, path = random_adapter(model), tmp_path / "a.gguf"
+    lora.save(path, adapter, model)
+    file, norm = read_gguf(path), Tensor.from_array("blk.0.attn_norm.weight", np.ones(64, np.float32))
+    write_gguf(path, file.metadata, [*file.tensors.values(), norm])
+    with pytest.warns(UserWarning, match=r"skipped .*blk\.0\.attn_norm"):
+        assert_trees_close(lora.load(path, model), adapter, 0)

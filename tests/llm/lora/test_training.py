@@ -1,6 +1,8 @@
+import inspect
 import itertools
 import json
 import shutil
+from dataclasses import fields, replace
 from pathlib import Path
 
 import jax
@@ -8,7 +10,16 @@ import numpy as np
 import optax
 import pytest
 
-from tests.llm.lora.runs import OPTIONS, RECORDS, assert_trees_close, curve, train, write_inputs, write_lines
+from tests.llm.lora.runs import (
+    OPTIONS,
+    RECORDS,
+    assert_trees_close,
+    curve,
+    read_metrics,
+    train,
+    write_inputs,
+    write_lines,
+)
 from tljax import llm
 from tljax.llm import lora
 from tljax.llm.files import read_gguf, write_gguf
@@ -16,6 +27,7 @@ from tljax.llm.lora import batches, parallel
 from tljax.llm.lora.checkpoint import read_checkpoint
 from tljax.llm.lora.options import Options
 from tljax.llm.lora.plan import Plan
+from tljax.llm.lora.run import Run
 from tljax.llm.lora.step import Trainer, summed_loss
 
 
@@ -134,7 +146,7 @@ def test_resuming_goes_by_contents_and_not_by_names(inputs, output, tmp_path):
 def test_bad_checkpoints(inputs, output):
     path = output.with_suffix(".checkpoint")
     whole, file = path.read_bytes(), read_gguf(path)
-    write_gguf(path, file.metadata | {"tljax.checkpoint.version": 2}, file.tensors)
+    write_gguf(path, file.metadata | {"tljax.checkpoint.version": 3}, file.tensors)
     with pytest.raises(ValueError, match="update tljax"):
         Plan(*inputs, output, {}, resume=True)
     for damaged in (whole[:-100], whole[:-100] + b"x" * 100, output.read_bytes()):
@@ -170,3 +182,59 @@ def test_files_of_version_1_still_open(tmp_path):
 def test_schedules(schedule, reference):
     rates = [Options(lr=0.1, warmup=2, schedule=schedule).rate_at(done, 10) for done in range(10)]
     np.testing.assert_allclose(rates, [0.05, 0.1, *map(reference, range(8))], rtol=1e-5)
+
+
+def test_a_second_run_on_one_output_is_refused(inputs, unbroken, tmp_path):
+    output = tmp_path / "a.gguf"
+    first, second = (Run(Plan(*inputs, output, OPTIONS), jax.devices()[:1]) for _ in range(2))
+
+    def meanwhile(_):
+        with pytest.raises(ValueError, match="another run is writing"):
+            second.train(print, lambda: False)
+        with pytest.raises(ValueError, match="another run is writing"):
+            Plan(*inputs, output, OPTIONS, overwrite=True)
+
+    first.train(meanwhile, lambda: False)
+    with pytest.raises(ValueError, match="another run wrote"):
+        second.train(print, lambda: False)
+    assert output.read_bytes() == (unbroken[0] / "a.gguf").read_bytes()
+    assert curve(read_metrics(tmp_path / "a.metrics.jsonl")) == curve(unbroken[1])
+
+
+@pytest.mark.parametrize("name", ["output_norm.weight", "blk.0.ffn_up.weight"])
+def test_a_nan_in_the_model_is_not_blamed_on_the_rate(inputs, tmp_path, name):
+    file = read_gguf(inputs[0])
+    damaged = file.tensors[name].read()
+    damaged[:4] = 255
+    write_gguf(
+        tmp_path / "nan.gguf",
+        file.metadata,
+        file.tensors | {name: replace(file.tensors[name], read=damaged.copy)},
+    )
+    with pytest.raises(
+        FloatingPointError, match=f"nan.gguf gives NaN without any training: its tensor {name}"
+    ):
+        train(tmp_path / "nan.gguf", inputs[1], tmp_path / "a.gguf")
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"steps": 0}, "`steps` must be"),
+        ({"batch_size": 1.5}, "`batch_size` must be"),
+        ({"schedule": "step"}, "`schedule` must be"),
+        ({"activations": "f16"}, "f16"),
+        ({"steps": 1, "epochs": 1}, "not both"),
+        ({"beta": 0.1}, "`beta` is for DPO"),
+        ({"resume": True}, "leave out `resume`"),
+        ({"held_out_data": [{"prompt": "a", "chosen": "b", "rejected": "c"}]}, "held-out data must hold"),
+    ],
+)
+def test_finetune_names_its_own_arguments(inputs, tmp_path, options, cause):
+    with pytest.raises((ValueError, FileNotFoundError), match=cause):
+        llm.finetune(*inputs, tmp_path / "a.gguf", **options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_finetune_takes_every_option():
+    assert {field.name for field in fields(Options)} <= inspect.signature(llm.finetune).parameters.keys()

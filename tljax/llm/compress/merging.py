@@ -72,8 +72,8 @@ def merge(
         write_gguf(out, metadata, tensors)
     if survival.share < ENOUGH:
         warnings.warn(
-            f"only {survival.share:.0%} of the update survived rounding to {type}, so {out} will act much as "
-            "the model did before: leave out `type`, or merge into the unquantized model",
+            f"only {survival.share:.0%} of the update survived rounding to {type}, so {out} may have lost "
+            "the training: leave out `type`, or merge into the unquantized model",
             stacklevel=2,
         )
     return Merged(survival.share, {name: types[name] for name in updates})

@@ -77,7 +77,7 @@ def check_same(checkpoint: Path, then: Identity, now: Identity, reread: Iterable
             raise ValueError(f"cannot resume {checkpoint}: the {what} {change}")
     if reread:
         warnings.warn(
-            f"{checkpoint} was written by a release that read the {' and the '.join(reread)} differently: "
+            f"{checkpoint} was written by a release that read the {' and the '.join(dict.fromkeys(reread))} differently: "
             "the run goes on, but its examples, their order and the held-out ones may differ",
             stacklevel=1,
         )

@@ -133,6 +133,7 @@ class Plan:
         reread: list[str] = []
         if checkpoint.version == 1:
             then, reread = version1.upgraded(then, self.identity, self.file, sources)
+            reread += ["data"] * self._is_read_plainly
         if checkpoint.step > self.steps:
             raise ValueError(
                 f"{self.outputs.checkpoint} is at step {checkpoint.step:,}, past the {self.steps:,} asked for"

@@ -5,6 +5,7 @@ read more fully. So that reading is repeated here, only to tell whether the file
 the format, and must not follow the readers.
 """
 
+import contextlib
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
@@ -57,22 +58,26 @@ def upgraded(
 
 def plain_examples(source: Source, tokenizer: Tokenizer, max_length: int) -> Examples | None:
     """For a file that is now refused: only what the first release took from each record, if it took any."""
-
-    def is_readable(record: dict[str, Any]) -> bool:
-        try:
-            return bool(read([record], tokenizer, max_length))
-        except ValueError:
-            return False
-
     if not isinstance(source, Path):
         return None
     try:
-        records = [{"text" if isinstance(said, str) else "messages": said} for said in _contents(source)]
-        examples = read([record for record in records if is_readable(record)], tokenizer, max_length)
+        records = [_readable(content, tokenizer, max_length) for content in _contents(source)]
+        examples = read([record for record in records if record], tokenizer, max_length)
     except _MALFORMED:
         return None
-    examples.name = f"{source} (only the roles and texts, of the records that allow it)"
+    examples.name, examples.skipped = f"{source} (roles and texts only)", records.count(None)
     return examples
+
+
+def _readable(content: Any, tokenizer: Tokenizer, max_length: int) -> dict[str, Any] | None:
+    if isinstance(content, str):
+        return {"text": content}
+    # A turn for which the template has no place used to be dropped.
+    for turns in (content, [turn for turn in content if turn["role"] in ("user", "assistant")]):
+        with contextlib.suppress(ValueError):
+            read([{"messages": turns}], tokenizer, max_length)
+            return {"messages": turns}
+    return None
 
 
 def _data_digests(path: Path) -> Iterator[str]:
