@@ -82,8 +82,8 @@ def answer_each(model: Model, tokenizer: Tokenizer, examples: Examples) -> Itera
         asked = {i: e for i, e in enumerate(wanted) if _is_question(tokenizer, e, examples.max_length)}
         texts = dict(zip(asked, _greedy(model, tokenizer, list(asked.values()), rows), strict=True))
         for i, example in enumerate(wanted):
-            count, preferred = int(example.mask[1:].sum()), others and others[i] < scores[i]
-            result = Answer(None, None, None, None, -scores[i] / count, count, preferred)  # type: ignore[arg-type]
+            count, preferred = int(example.mask[1:].sum()), others[i] < scores[i] if others else None
+            result = Answer(None, None, None, None, -scores[i] / count, count, preferred)
             if i in texts:
                 expected, answer = example.answer_text(tokenizer).strip(), texts[i].strip()
                 prompt = tokenizer.decode(example.prompt, special=True)
