@@ -12,7 +12,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("adapters", nargs="+", metavar="ADAPTER", help="a GGUF file or a PEFT folder; several add up")
     add("-o", "--output", required=True, type=expanded, metavar="OUT.gguf", help="the model to write")
-    add("--type", help=f"one of {', '.join(MIXES)} (for each tensor, the smallest that keeps its update)")
+    add(
+        "--type",
+        help=f"one of {', '.join(MIXES)} (default: for each tensor, the smallest that keeps its update)",
+    )
 
 
 def run(args: argparse.Namespace) -> None:

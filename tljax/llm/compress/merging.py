@@ -16,6 +16,8 @@ from tljax.llm.compress.survival import ENOUGH, Survival, smallest_type, summed,
 from tljax.llm.compress.writing import is_part_of, metadata_for, progress_bar
 from tljax.llm.files import ModelFile, Tensor, open_model, write_gguf
 from tljax.llm.files.adapter import read_adapter
+from tljax.llm.files.disk import check_downloaded
+from tljax.llm.files.header import MAGIC
 from tljax.llm.files.peft import check_finite
 from tljax.llm.files.values import decoded, row_blocks, stored_rows
 from tljax.llm.model.config import Config
@@ -52,6 +54,8 @@ def merge(
     file = open_model(source)
     if is_part_of(out, file.path):
         raise ValueError(f"{out} is part of the model being merged: choose another name for the output")
+    if out.is_file() and check_downloaded(out)[: len(MAGIC)] not in (MAGIC, b""):
+        raise ValueError(f"{out} exists and is not a GGUF file: choose another name for the output")
     config = Config.from_file(file)
     adapters = [adapter] if isinstance(adapter, Mapping | str | os.PathLike) else adapter
     updates = _updates_by_tensor(file, config, adapters, out)

@@ -89,10 +89,8 @@ def smallest_type(tensor: Tensor, updates: Sequence[LowRank]) -> str:
         [tensor.type, *(name for name in fitting if _bits(name) >= _bits(tensor.type))]
     )
     for type in trials:
-        change, survival = (
-            decoded(encode(summed(weights, update, tensor.type, type), type), type) - weights,
-            Survival(),
-        )
+        change = decoded(encode(summed(weights, update, tensor.type, type), type), type) - weights
+        survival = Survival()
         survival.add(update, change)
         if survival.share >= ENOUGH and _dot(change - update, change - update) <= most_error:
             return type

@@ -76,8 +76,9 @@ def check_same(checkpoint: Path, then: Identity, now: Identity, reread: Iterable
             change = f"was {earlier}, and is now {value}" if numbers else "is not the same"
             raise ValueError(f"cannot resume {checkpoint}: the {what} {change}")
     if reread:
+        parts = " and the ".join(dict.fromkeys(reread))
         warnings.warn(
-            f"{checkpoint} was written by a release that read the {' and the '.join(dict.fromkeys(reread))} differently: "
+            f"{checkpoint} was written by a release that read the {parts} differently: "
             "the run goes on, but its examples, their order and the held-out ones may differ",
             stacklevel=1,
         )
