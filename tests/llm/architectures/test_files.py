@@ -38,6 +38,12 @@ def test_blocks_that_draft_further_tokens_are_skipped_and_quantized(stored_model
     assert open_model(tmp_path / "b.gguf").tensors["blk.2.nextn.eh_proj.weight"].type == "F16"
 
 
+def test_dense_granite_may_have_the_keys_of_hybrid_layers(stored_model, tmp_path):
+    file = open_model(write_stored(tmp_path, "granite"))
+    file.metadata.update({"granite.ssm.conv_kernel": 4, "granite.expert_shared_feed_forward_length": 96})
+    assert llm.Config.from_file(file) == stored_model("granite")[0].config
+
+
 def test_a_file_is_read_in_small_pieces(stored_model, tmp_path, monkeypatch):
     file, sizes = open_model(write_stored(tmp_path, "qwen35moe")), []
     write_gguf(tmp_path / "a.gguf", file.metadata, file.tensors)

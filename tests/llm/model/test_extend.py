@@ -98,6 +98,15 @@ def test_a_donated_cache_is_updated_in_place(model):
     assert compiled.memory_analysis().temp_size_in_bytes < size
 
 
+def test_a_while_loop_carries_the_cache(model):
+    def step(state):
+        return model.extend(jnp.asarray(TOKENS)[state[1].lengths][None], state[1])
+
+    start = model.extend(TOKENS[:1], model.init_cache(10))
+    logits, _ = jax.lax.while_loop(lambda state: state[1].lengths < 10, step, start)
+    np.testing.assert_allclose(logits, model(TOKENS[:10])[-1:], atol=1e-4)
+
+
 def test_past_the_capacity_is_an_error_or_nan(model):
     _, cache = model.extend(padded(TOKENS[:4], TOKENS[:1]), model.init_cache(6, (2,)))
     more = padded(TOKENS[:4], TOKENS[:4])

@@ -120,3 +120,12 @@ def test_new_values_in_a_partial_compile_nothing(tiny, caplog):
 def test_bad_hooks_are_named(model, call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(model)
+
+
+def test_a_function_s_free_variables_are_read_anew_by_each_with_hooks(model):
+    def replace_all(x):
+        return add(target, 0 * x)
+
+    for target in normal(2, 64):
+        out = llm.sample(model.with_hooks({"blk.1.out": replace_all}), IDS, jax.random.key(0), 1, temp=0)
+        assert out.tokens[0] == model.logits(target).argmax()

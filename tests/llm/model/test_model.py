@@ -105,3 +105,11 @@ def test_the_gradient_of_the_embeddings_matches_finite_differences(model):
 def test_bad_arguments_are_named(model, call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(model)
+
+
+def test_only_layers_of_one_kind_can_be_dropped_without_the_config(model, stored_model):
+    shorter, mixed = replace(model, layers=model.layers[:1]), stored_model("gemma3")[0]
+    (stream,) = shorter.record(TOKENS[:10], "blk.*.out")[1].values()
+    np.testing.assert_allclose(stream, model.hidden_states(model.embed(TOKENS[:10]))[1], atol=1e-5)
+    with pytest.raises(ValueError, match="5 layers, but its config describes 6"):
+        replace(mixed, layers=mixed.layers[1:])(TOKENS[:10])

@@ -32,7 +32,7 @@ def test_greedy_ids_embeddings_stops_and_generate_agree(tiny):
     assert llm.generate(*tiny, PROMPTS, max_tokens=6, temp=0) == list(map(tokenizer.decode, free))
     assert greedy(model.embed(PROMPTS[0])).tokens.tolist() == free[0]
     stop = free[0][2]
-    stopped, kept = greedy(PROMPTS, stop_ids=[stop]), free[0].index(stop) + 1
+    stopped, kept = greedy(PROMPTS, stop_ids=stop), free[0].index(stop) + 1
     assert stopped.tokens[0].tolist() == free[0][:kept] + [-1] * (6 - kept)
     assert stopped.mask[0].tolist() == [True] * kept + [False] * (6 - kept)
     assert not stopped.log_probs[0, kept:].any() and stopped.tokens[1].tolist() == free[1]
@@ -62,6 +62,7 @@ def test_truncation_comes_before_the_temperature(settings, kept):
     ("options", "message"),
     [
         ({"prompts": [[1], [-1]]}, "a prompt is empty"),
+        ({"prompts": [[1, 2], [3]]}, "pad them on the right"),
         ({"max_tokens": 300}, "do not fit the model's context"),
         ({"max_tokens": -1}, "max_tokens"),
         ({"min_p": 2}, "min_p"),

@@ -205,6 +205,11 @@ def _recurrence(keys: Keys, config: Config) -> Changes:
 def _scales(keys: Keys, config: Config) -> Changes:
     if not keys.get("rope.scaling.finetuned", bool, True):  # Granite's switch for rope as a whole.
         raise keys.refuse("a Granite model without rope")
+    # Granite 4 writes these even where no layer uses them. Any tensors of such layers are refused.
+    for name in [name for name in keys.unread if name.startswith("ssm.")]:
+        del keys.unread[name]
+    if not keys.file.metadata.get(f"{keys.architecture}.expert_count"):
+        keys.unread.pop("expert_shared_feed_forward_length", None)
     return {
         "embedding_scale": keys.optional("embedding_scale", float) or 1.0,
         "residual_scale": keys.optional("residual_scale", float) or 1.0,

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def checked_inputs(model: "Model", inputs: Any) -> tuple[Array, tuple[int, ...], np.ndarray | None]:
     """Ids or embeddings as an array, their shape [..., new], and the count of real tokens if it is known."""
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(inputs))
-    array = jnp.asarray(inputs) if traced or isinstance(inputs, Array) else np.asarray(inputs)
+    array = jnp.asarray(inputs) if traced or isinstance(inputs, Array) else _on_host(inputs)
     width = model.config.width
     if jnp.issubdtype(array.dtype, jnp.floating) and array.ndim > 1 and array.shape[-1] == width:
         return jnp.asarray(array, jnp.float32), array.shape[:-1], np.full(array.shape[:-2], array.shape[-2])
@@ -36,6 +36,14 @@ def checked_inputs(model: "Model", inputs: Any) -> tuple[Array, tuple[int, ...],
     if (real[..., 1:] > real[..., :-1]).any():
         raise ValueError("a negative id is padding, which must come after all of a sequence's tokens")
     return jnp.asarray(array, jnp.int32), array.shape, real.sum(-1)
+
+
+def _on_host(inputs: Any) -> np.ndarray:
+    try:
+        array = np.asarray(inputs)
+    except ValueError:
+        raise ValueError("the sequences differ in length: pad them on the right with -1") from None
+    return array.astype(np.int32) if array.shape[-1:] == (0,) else array
 
 
 def advance(model: "Model", inputs: Array, cache: Cache, donate: bool = False) -> tuple[Array, Cache]:

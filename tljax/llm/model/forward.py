@@ -82,6 +82,8 @@ def run_layers(
         _by_layer(dict.fromkeys(recorded)),
     )
     states, seen = list(cache.layers if cache else [None] * len(model.layers)), {}
+    if len(states) < len(model.layers):
+        raise ValueError(f"a cache for {len(model.layers)} layers needs a config with as many")
 
     def site(name: str, value: Array) -> Array:
         value = apply_hooks(model.hooks.get(name, ()), value, span.positions)
@@ -91,7 +93,7 @@ def run_layers(
 
     streams = [site("embed", start.x)]
     embeddings = _per_layer_embeddings(model, streams[0], start.tokens)
-    for i, (block, weights) in enumerate(zip(_blocks(model), model.layers, strict=True)):
+    for i, (block, weights) in enumerate(zip(blocks_of(model), model.layers, strict=True)):
         own_hooks = {name: chain for name, chain in hooks.get(i, {}).items() if name != "out"}
         capacity = cache.capacity if cache and "attn_pattern" in own_hooks else None
         call = Call(mode, frozenset(wanted.get(i, ())) - {"out"}, capacity)
@@ -124,12 +126,15 @@ _compiled = jax.jit(_run_block, static_argnums=(0, 1, 2))
 _in_place = jax.jit(_run_block, static_argnums=(0, 1, 2), donate_argnames="state")
 
 
-def _blocks(model: "Model") -> tuple[Block, ...]:
-    """Users drop or repeat layers by replacing `layers` alone."""
-    config, count = model.config, len(model.layers)
-    if count > config.layers and len(set(config.blocks)) == 1:
-        return config.blocks[:1] * count
-    return config.blocks[:count]
+def blocks_of(model: "Model") -> tuple[Block, ...]:
+    """Where all layers are of one kind, users may drop or repeat some by replacing `layers` alone."""
+    blocks, count = model.config.blocks, len(model.layers)
+    if count != len(blocks) and len(set(blocks)) > 1:
+        raise ValueError(
+            f"the model has {count} layers, but its config describes {len(blocks)}, of several kinds: "
+            "replace the config too"
+        )
+    return blocks if count == len(blocks) else blocks[:1] * count
 
 
 def _ropes(model: "Model") -> list[Rope]:
@@ -150,8 +155,8 @@ def _per_layer_embeddings(model: "Model", x: Array, tokens: Array | None) -> tup
         return None
     if tokens is None:
         raise ValueError(
-            "this model has an embedding for each layer, so it needs token ids: pass tokens= to "
-            'hidden_states, and change its embeddings with a hook on "embed"'
+            "this model has an embedding for each layer, so it needs token ids and not embeddings alone: "
+            'give ids and change their embeddings with a hook on "embed", or pass tokens= to hidden_states'
         )
     return _mixed_embeddings(mode_of(model), replace(model, layers=(), hooks={}, updates={}), x, tokens)
 

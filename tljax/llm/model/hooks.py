@@ -26,8 +26,19 @@ class Hook:
         """A function that is a pytree, such as a `Partial`, brings its arrays along as leaves."""
         if not callable(function):
             raise TypeError(f"the hook for {site} should be a function, got {type(function).__name__}")
-        is_leaf = jax.tree_util.all_leaves([function])
-        return cls(jax.tree_util.Partial(function) if is_leaf else function, site, _takes_positions(function))
+        takes_positions = _takes_positions(function)
+        if jax.tree_util.all_leaves([function]):
+            # A new wrapper is traced anew, so the function's free variables are read again.
+            function = jax.tree_util.Partial(_Unique(function))
+        return cls(function, site, takes_positions)
+
+
+@dataclass(frozen=True, eq=False)
+class _Unique:
+    function: Callable[..., Array]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Array:
+        return self.function(*args, **kwargs)
 
 
 Hooks = Mapping[str, tuple[Hook, ...]]

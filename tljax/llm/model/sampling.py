@@ -85,7 +85,7 @@ def sample(
     top_k: int = 0,
     top_p: ArrayLike = 1.0,
     min_p: ArrayLike = 0.0,
-    stop_ids: Iterable[int] | Array = (),
+    stop_ids: Iterable[int] | Array | int = (),
 ) -> Sample:
     """Continue `prompts`: ids [..., seq], padded on the right with negative ones, or embeddings.
 
@@ -103,7 +103,9 @@ def sample(
             f"a prompt of {longest:,} tokens and {max_tokens:,} more do not fit the model's context "
             f"of {model.config.context_length:,}"
         )
-    stops = jnp.asarray(stop_ids if isinstance(stop_ids, Array) else list(stop_ids), jnp.int32).ravel()
+    stops = jnp.asarray(
+        stop_ids if isinstance(stop_ids, Array | int | np.integer) else list(stop_ids), jnp.int32
+    ).ravel()
     sampler = Sampler.of(temp, top_k, top_p, min_p)
     return _sample(model, inputs, key, sampler, stops, max_tokens=int(max_tokens), mode=mode_of(model))
 

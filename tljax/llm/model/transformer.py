@@ -15,7 +15,7 @@ from tljax import ops
 from tljax.llm.model import extension
 from tljax.llm.model.cache import Cache, cache_dtype, check_cache, empty_cache
 from tljax.llm.model.config import Config
-from tljax.llm.model.forward import mode_of, run_sequence
+from tljax.llm.model.forward import blocks_of, mode_of, run_sequence
 from tljax.llm.model.head import Head
 from tljax.llm.model.hooks import Hook, Hooks, listed, matching
 from tljax.llm.model.linear import Updates, look_up
@@ -149,7 +149,7 @@ class Model:
     def _sites(self) -> list[str]:
         return [
             "embed",
-            *(f"blk.{i}.{site}" for i, block in enumerate(self.config.blocks) for site in block.sites),
+            *(f"blk.{i}.{site}" for i, block in enumerate(blocks_of(self)) for site in block.sites),
         ]
 
     def __repr__(self) -> str:
