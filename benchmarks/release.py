@@ -18,9 +18,18 @@ from tljax import llm
 
 RELEASE = "e287de2"
 ROOT = Path(__file__).parents[1]
-ROUNDS = 3
+ROUNDS = 4
 
 # Written against the public names, so that both sides can run it.
+_GENERATE = """
+import sys, timeit
+from tljax import llm
+
+model, tokenizer = llm.load(sys.argv[1], "int8")
+tokenizer.stop_ids = frozenset()
+answer = lambda: llm.generate(model, tokenizer, "1, 2, 3, 4,", raw=True, max_tokens=48)
+print(48 / min(timeit.repeat(answer, number=1, repeat=3)))
+"""
 _LORA_STEP = """
 import json, re, sys, time
 import jax, numpy as np
@@ -31,7 +40,7 @@ adapter = llm.lora.init(model, jax.random.key(0))
 tokens = np.random.default_rng(0).integers(1000, size=(1, 257), dtype=np.int32)
 times = [time.perf_counter()]
 step = jax.jit(jax.value_and_grad(llm.lora.loss)).lower(adapter, model, tokens).compile()
-for _ in range(3):
+for _ in range(2):
     times.append(time.perf_counter())
     jax.block_until_ready(step(adapter, model, tokens))
 taken = np.diff([*times, time.perf_counter()])
@@ -72,7 +81,9 @@ def beside_release(size: str) -> Iterator[Row]:
     def rows(
         measure: Callable[[Path], object], *kinds: tuple[str, str, str], rounds: int = ROUNDS
     ) -> Iterator[Row]:
-        ours, theirs = np.median([[np.ravel(measure(tree)) for tree in trees] for _ in range(rounds)], axis=0)
+        # Each side goes first in every other round.
+        taken = [{tree: np.ravel(measure(tree)) for tree in trees[:: (-1) ** turn]} for turn in range(rounds)]
+        ours, theirs = (np.median([figures[tree] for figures in taken], axis=0) for tree in trees)
         for (name, unit, target), now, then in zip(kinds, ours, theirs, strict=True):
             yield Row(f"{size} {name}", unit, now, RELEASE, then, target)
 
@@ -89,12 +100,20 @@ def beside_release(size: str) -> Iterator[Row]:
 
     yield from rows(speeds, ("decode", "tokens/s", ">= 0.95"), ("prompt", "tokens/s", ">= 0.95"), rounds=5)
 
+    yield from rows(
+        lambda tree: float(output(tree, sys.executable, "-c", _GENERATE, path)),
+        ("`generate`", "tokens/s", ">= 0.95"),
+    )
+
     def waits(tree: Path) -> list[float]:
         with tempfile.TemporaryDirectory() as cache:
             return [command.wait_for_first_token(path, cache, tree) for _ in range(2)]
 
     yield from rows(
-        waits, ("first token, first run", "s", "<= 1.05"), ("first token, second run", "s", "<= 1.05")
+        waits,
+        ("first token, first run", "s", "<= 1.05"),
+        ("first token, second run", "s", "<= 1.05"),
+        rounds=8,
     )
     yield from rows(
         lambda tree: command.peak_bytes(path, 256, tree) / 1e6,
@@ -106,7 +125,6 @@ def beside_release(size: str) -> Iterator[Row]:
         ("LoRA gradient, compiling", "s", "<= 1"),
         ("LoRA step, 256 tokens, f32", "s", "<= 1.05"),
         ("LoRA step, peak memory", "MB", "<= 1.05"),
-        rounds=2,
     )
 
 

@@ -1,6 +1,7 @@
 """Picks the command, and turns a user's mistake into one line."""
 
 import argparse
+import gc
 import importlib.metadata
 import os
 import sys
@@ -24,6 +25,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:
+        _collect_garbage_rarely()
     parser = _parser()
     args = parser.parse_args(argv)
     if not args.version and "run" not in args:
@@ -76,6 +79,12 @@ def _version() -> str:
         version = "(not installed)"
     device = jax.devices()[0].device_kind
     return f"tljax {version}, jax {jax.__version__}, device {device}, kernel {tljax.kernel_name()}"
+
+
+def _collect_garbage_rarely() -> None:
+    """Walking the objects that the imports made, and those of tracing, takes a tenth of a short run."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
 
 
 def _keep_compiled_programs() -> None:

@@ -45,17 +45,19 @@ class Decoder:
     def read(self, tokens: Sequence[Sequence[int]]) -> Iterator[Array]:
         """Append tokens to each sequence, yielding the last layer's states for each padded chunk."""
         self.make_room(max(len(held) + len(new) for held, new in zip(self.tokens, tokens, strict=True)))
-        size = self._chunk_size()
+        size, hidden = self._chunk_size(), None
         for first in range(0, max(map(len, tokens)), size):
             chunk = np.full((len(tokens), size), -1, np.int32)
             for row, new in zip(chunk, tokens, strict=True):
                 row[: len(new[first : first + size])] = new[first : first + size]
+            # Waiting lets Ctrl-C through. The last chunk runs on while the decode step is compiled.
+            jax.block_until_ready(hidden)
             with self._appending(chunk):
                 if self._hooks_inside_blocks:
                     hidden, self.cache = _read_whole(mode_of(self.model), self.model, chunk, self.cache)
                 else:  # Layer by layer, there are only as many programs to compile as kinds of layer.
-                    hidden, self.cache = advance(self.model, jnp.asarray(chunk), self.cache, donate=True)
-            yield hidden.block_until_ready()
+                    hidden, self.cache = advance(self.model, jax.device_put(chunk), self.cache, donate=True)
+            yield hidden
 
     def prefill(self, tokens: Sequence[Sequence[int]]) -> None:
         for _ in self.read(tokens):

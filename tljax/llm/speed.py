@@ -2,6 +2,7 @@
 
 import time
 
+import jax
 import numpy as np
 
 from tljax.llm.decoding import Decoder
@@ -11,6 +12,7 @@ def fill(decoder: Decoder, length: int) -> None:
     """Empty every sequence's cache, and give it `length` tokens."""
     _read(decoder, length)
     decoder.mark()
+    jax.block_until_ready(decoder.cache)
 
 
 def prompt_speed(decoder: Decoder, length: int) -> float:

@@ -72,3 +72,10 @@ def test_truncation_comes_before_the_temperature(settings, kept):
 def test_bad_arguments_are_named(model, options, message):
     with pytest.raises(ValueError, match=message):
         llm.sample(model, key=KEY, **{"prompts": PROMPTS} | options)
+
+
+def test_top_k_does_not_sort_the_vocabulary():
+    lowered = jax.jit(Sampler.draw).lower(
+        Sampler.of(0.8, 40, 0.95, 0.05), np.zeros((1, 5000), np.float32), KEY
+    )
+    assert " sort(" not in lowered.compile().as_text()

@@ -37,7 +37,9 @@ class Block:
         scope = Scope(call, inputs, self.eps, self.fusions)
 
         def before(half: str, stem: str) -> Array:
-            return scope.without_padding(scope.site(f"{half}_in", scope.norm(x, stem)))
+            normed = scope.site(f"{half}_in", scope.norm(x, stem))
+            # Skipping padding saves nothing in a decode step, which is bound by reading the weights.
+            return normed if x.shape[-2] == 1 else scope.without_padding(normed)
 
         def after(half: str, stem: str, result: Array) -> Array:
             result = scope.norm(result, stem) if self.post_norms else result

@@ -60,7 +60,8 @@ def _empty(
     types, structure = jax.tree.flatten(state_types(config, batch_shape, capacity, dtype))
 
     def zeros() -> list[Array]:
-        return [jnp.zeros(kind.shape, kind.dtype) for kind in types]
+        arrays = {kind: jnp.zeros(kind.shape, kind.dtype) for kind in dict.fromkeys(types)}
+        return [arrays[kind] for kind in types]
 
     leaves = lax.platform_dependent(cpu=lambda: calls.lazy_zeros(types), default=zeros) if native else zeros()
     return Cache(jax.tree.unflatten(structure, leaves), jnp.zeros(batch_shape, jnp.int32), capacity)

@@ -14,6 +14,9 @@ from tljax.ops._rule import Gradients, apply_rule
 if TYPE_CHECKING:
     from tljax.llm.model.config import Config
 
+# As in decoding, where a pass over b would show.
+_FEW_ROWS = 16
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
@@ -28,19 +31,22 @@ class LowRank:
     scale: float = field(default=1.0, metadata={"static": True})
 
     def __call__(self, x: Array) -> Array:
-        return _through(x, self.a, self.b, self.scale)
+        if x.size <= _FEW_ROWS * x.shape[-1]:
+            return _through(x, self.a, self.b) * self.scale
+        # Scaled once, b serves both passes, so a gradient has fewer kernels to compile.
+        return _through(x, self.a, self.b * self.scale)
 
 
-def _through(x: Array, a: Array, b: Array, scale: float) -> Array:
-    """`scale · x @ a.T @ b.T`. The gradients transpose only what is narrow, sparing copies of x and g."""
+def _through(x: Array, a: Array, b: Array) -> Array:
+    """`x @ a.T @ b.T`. The gradients transpose only what is narrow, sparing copies of x and g."""
 
     def forward(x: Array, a: Array, b: Array) -> tuple[Array, tuple[Array, ...]]:
-        narrow = jnp.tensordot(x, a.T, 1) * scale
+        narrow = jnp.tensordot(x, a.T, 1)
         return jnp.tensordot(narrow, b.T, 1), (x, a, b, narrow)
 
     def backward(saved: tuple[Array, ...], g: Array) -> Gradients:
         x, a, b, narrow = saved
-        back = jnp.tensordot(g, b, 1) * scale
+        back = jnp.tensordot(g, b, 1)
         by_a, by_b = (
             jnp.tensordot(jnp.moveaxis(u, -1, 0), v, x.ndim - 1) for u, v in ((back, x), (narrow, g))
         )

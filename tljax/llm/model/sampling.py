@@ -19,6 +19,7 @@ from tljax.llm.model.forward import mode_of
 from tljax.llm.model.hooks import jit_unless_hooked
 from tljax.llm.model.linear import Mode
 from tljax.llm.model.transformer import Model
+from tljax.ops._arrays import with_rank
 
 
 class Sample(NamedTuple):
@@ -66,12 +67,19 @@ class Sampler:
             logits, tokens = lax.top_k(logits, min(self.top_k or vocab, vocab))
         peak = logits.max(-1, keepdims=True)
         kept = jnp.ones(logits.shape, bool)
+
+        def by_row(setting: Any) -> Array:
+            return with_rank(jnp.asarray(setting)[..., None], logits.ndim)
+
         if self.top_p is not None:
-            shares, top_p = ops.softmax(logits), jnp.asarray(self.top_p)[..., None]
-            kept &= ops.lt(jnp.cumsum(shares, -1) - shares, jnp.where(top_p < 1, top_p, 2))
+            shares, top_p = jax.nn.softmax(logits), by_row(self.top_p)
+            kept &= (jnp.cumsum(shares, -1) - shares < top_p) | (top_p >= 1)
         if self.min_p is not None:
-            kept &= ops.ge(logits - peak, jnp.log(self.min_p)[..., None])
-        kept |= logits == peak if tokens is None else tokens == tokens[..., :1]
+            kept &= logits - peak >= jnp.log(by_row(self.min_p))
+        # Slicing top_k's results would make XLA sort the whole vocabulary.
+        kept |= (
+            logits == peak if tokens is None else lax.broadcasted_iota(int, kept.shape, kept.ndim - 1) == 0
+        )
         choice = ops.sample(jnp.where(kept, logits, -jnp.inf), self.temp, key=key)
         return choice if tokens is None else jnp.take_along_axis(tokens, choice[..., None], -1)[..., 0]
 
