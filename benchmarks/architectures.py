@@ -38,7 +38,7 @@ def speeds(name: str, path: Path) -> Iterator[Row]:
     decoder = Decoder(llm.load(path, "int8")[0])
     prompt_speed(decoder, 2)
     ours, peer = interleave(
-        lambda: decode_speed(decoder, 64), lambda: peers.llama_speed(path, decode=64), rounds=5
+        lambda: decode_speed(decoder, 64), lambda: peers.llama_speed(path, decode=64), rounds=9
     )
     yield Row(f"{name} decode, 64 tokens", "tokens/s", ours, "llama.cpp", peer, ">= 1.15")
     ours, peer = interleave(

@@ -79,8 +79,10 @@ class DeltaNet:
 
 def _latest(history: Array, new: Array, counts: Array) -> Array:
     """The history after the first `counts` rows of `new`."""
+    if new.shape[-2] == 1 and history.shape[-2]:  # A choice is much cheaper than a gather.
+        moves = counts[..., None, None] > 0
+        pairs = (history[..., 1:, :], history[..., :-1, :]), (new, history[..., -1:, :])
+        return jnp.concatenate([jnp.where(moves, *pair) for pair in pairs], -2)
     rows = jnp.concatenate([history, new], -2)
-    if new.shape[-2] == 1:  # A choice is much cheaper than a gather.
-        return jnp.where(counts[..., None, None] > 0, rows[..., 1:, :], history)
     kept = counts[..., None] + jnp.arange(history.shape[-2]).reshape((1,) * counts.ndim + (-1,))
     return jnp.take_along_axis(rows, kept[..., None], -2, mode="promise_in_bounds")

@@ -69,7 +69,11 @@ class Experts:
         hidden = _gated(self.activation, *scope.project(x, "ffn_gate_exps", "ffn_up_exps", experts=chosen))
         hidden = scope.site(hidden_site, lax.collapse(hidden, -2)).reshape(hidden.shape)
         (results,) = scope.project(hidden, "ffn_down_exps", experts=chosen[..., None])
-        return jnp.sum(results[..., 0, :] * ops.softmax(best)[..., None], -2)
+        # Summed term by term: XLA turns a reduction into a batched matmul, which is many times slower.
+        terms = zip(
+            jnp.unstack(results[..., 0, :], axis=-2), jnp.split(ops.softmax(best), self.used, -1), strict=True
+        )
+        return functools.reduce(jnp.add, (result * share for result, share in terms))
 
     @property
     def fusions(self) -> Fusions:
