@@ -33,10 +33,10 @@ class Decoder:
     _mark: tuple[int, dict[int, Any]] | None
 
     def __init__(self, model: Model, rows: int = 1) -> None:
-        self.model, self._device = model, next(iter(jnp.asarray(model.norm).devices()))
+        self.model, self.device = model, next(iter(jnp.asarray(model.norm).devices()))
         sites = {name.rpartition(".")[2] for name in model.hooks}
         self._hooks_inside_blocks = bool(sites - {"embed", "out"})
-        native = self._device.platform == "cpu" and library.wanted() and "attn_pattern" not in sites
+        native = self.device.platform == "cpu" and library.wanted() and "attn_pattern" not in sites
         long_rope = model.config.long_rope
         self._start_empty(
             rows, min(_FIRST_CAPACITY[native], long_rope.original_context if long_rope else 1 << 30)
@@ -90,7 +90,7 @@ class Decoder:
                 jax.tree.map(jnp.copy, states[i]) if i in states else own for i, own in enumerate(layers)
             )
         tokens = [held[:length] for held in self.tokens]
-        lengths = jax.device_put(np.array(list(map(len, tokens)), np.int32), self._device)
+        lengths = jax.device_put(np.array(list(map(len, tokens)), np.int32), self.device)
         self.tokens, self.cache = tokens, replace(self.cache, layers=layers, lengths=lengths)
 
     def make_room(self, length: int) -> None:
@@ -124,8 +124,8 @@ class Decoder:
     def _start_empty(self, rows: int, capacity: int) -> None:
         self.tokens = [[] for _ in range(rows)]
         self._mark = None
-        with jax.default_device(self._device):
-            self.cache = jax.device_put(self.model.init_cache(capacity, rows), self._device)
+        with jax.default_device(self.device):
+            self.cache = jax.device_put(self.model.init_cache(capacity, rows), self.device)
 
     @contextlib.contextmanager
     def _appending(self, chunk: np.ndarray) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, TypedDict, Unpack, overload
@@ -229,9 +230,16 @@ def _continue(
     continues: list[bool],
 ) -> Iterator[tuple[int, str]]:
     """Pieces of text, each with the index of its prompt. The decoder holds a prefix of each prompt."""
-    decoder.prefill([prompt[len(held) : -1] for prompt, held in zip(prompts, decoder.tokens, strict=True)])
-    streams = {row: tokenizer.stream(continues=flag) for row, flag in enumerate(continues)}
     tokens, sampler = [prompt[-1] for prompt in prompts], jax.device_put(sampling.sampler())
+    like_logits = np.zeros((len(prompts), decoder.model.config.vocab_size), np.float32)
+    with ThreadPoolExecutor(1) as beside:  # The sampler compiles while the layers do.
+        beside.submit(
+            _draw, sampler, jax.device_put(like_logits, decoder.device), np.zeros(1 + len(tokens), np.uint32)
+        )
+        decoder.prefill(
+            [prompt[len(held) : -1] for prompt, held in zip(prompts, decoder.tokens, strict=True)]
+        )
+    streams = {row: tokenizer.stream(continues=flag) for row, flag in enumerate(continues)}
     for count in range(1, sampling.max_tokens + 1):
         logits = decoder.step([token if row in streams else -1 for row, token in enumerate(tokens)])
         tokens = _draw(
