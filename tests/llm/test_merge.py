@@ -1,14 +1,17 @@
+from dataclasses import replace
+
 import gguf
 import numpy as np
 import pytest
 
+from benchmarks.gpu import generated
 from tests.llm.architectures.seeded import write_stored
 from tests.llm.architectures.variants import ROWS
 from tests.llm.lora.runs import products, random_adapter
-from tests.llm.tiny_models import write_tiny_model
+from tests.llm.tiny_models import tiny_model, write_tiny_model
 from tljax import llm
 from tljax.llm import LowRank, lora
-from tljax.llm.files import open_model, values
+from tljax.llm.files import open_model, values, write_gguf
 
 UP, DOWN = "blk.0.ffn_up", "blk.0.ffn_down"
 
@@ -98,3 +101,17 @@ def test_refusals_leave_every_file_as_it_was(base, tmp_path):
         with pytest.raises(ValueError, match=cause):
             llm.merge(path, *arguments)
     assert list(tmp_path.iterdir()) == [saved]
+
+
+def test_a_base_in_a_type_that_is_only_read(tmp_path):
+    metadata, tensors = tiny_model(layers=1, width=256, ffn_width=256)
+    for name, tensor in tensors.items():
+        if len(tensor.shape) == 2:
+            tensors[name] = replace(
+                tensor, type="IQ3_S", read=generated.weight("IQ3_S", *tensor.shape).to_bytes().flatten
+            )
+    write_gguf(tmp_path / "base.gguf", metadata | {"general.file_type": 26}, tensors)
+    update = random_adapter(llm.load(tmp_path / "base.gguf")[0], scale=0.02)[UP]
+    assert llm.merge(tmp_path / "base.gguf", {UP: update}, tmp_path / "out.gguf").survived > 0.9
+    merged = open_model(tmp_path / "out.gguf")
+    assert (merged.tensors[f"{DOWN}.weight"].type, merged.metadata["general.file_type"]) == ("IQ3_S", 26)

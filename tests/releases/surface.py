@@ -6,7 +6,15 @@ import importlib
 import inspect
 import json
 
-MODULES = ("tljax", "tljax.ffi", "tljax.graph", "tljax.llm", "tljax.llm.files", "tljax.llm.lora")
+MODULES = (
+    "tljax",
+    "tljax.ffi",
+    "tljax.graph",
+    "tljax.llm",
+    "tljax.llm.data",
+    "tljax.llm.files",
+    "tljax.llm.lora",
+)
 
 
 def parameters(thing):

@@ -29,6 +29,7 @@ AdapterSource = Adapter | str | os.PathLike[str]
 # From a tensor as it will be written, the index of a matrix in it (an expert's) and some of that matrix's
 # rows, to their bytes. A quantizer that uses calibration data plugs in here.
 Encoder = Callable[[Tensor, int, np.ndarray], np.ndarray]
+_UNKNOWN_FILE_TYPE = 1024  # llama.cpp's "guessed"
 
 
 class Merged(NamedTuple):
@@ -148,7 +149,10 @@ def _file_type(file: ModelFile, types: Mapping[str, str]) -> int:
     sizes: Counter[str] = Counter()
     for name, tensor in file.tensors.items():
         sizes[types[name]] += int(np.prod(tensor.shape))
-    return next(mix.file_type for mix in MIXES.values() if mix.usual == sizes.most_common(1)[0][0])
+    commonest = sizes.most_common(1)[0][0]
+    named = [mix.file_type for mix in MIXES.values() if mix.usual == commonest]
+    # No mix is named after a type that tljax only reads.
+    return named[0] if named else file.setting("general.file_type", int, _UNKNOWN_FILE_TYPE)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from tljax.llm.files import Tensor
 from tljax.llm.files.values import decoded, stored_rows
 from tljax.llm.model.low_rank import LowRank
 from tljax.quant.formats import FORMATS
-from tljax.quant.quantizer import encode
+from tljax.quant.quantizer import WRITABLE, encode
 
 ENOUGH = 0.9
 # Rounding error, as a share of the weights, is about this over 2 ** bits a weight.
@@ -85,9 +85,8 @@ def smallest_type(tensor: Tensor, updates: Sequence[LowRank]) -> str:
     harmless = max(_HARMLESS_BESIDE_ERROR * _USUAL_ERROR / 2 ** _bits(tensor.type), _HARMLESS_BESIDE_WEIGHTS)
     most_error = max(_dot(update, update), harmless**2 * _dot(weights, weights))
     fitting = (name for name in _FINER_TYPES if k % FORMATS[name].block_size == 0)
-    *trials, last = dict.fromkeys(
-        [tensor.type, *(name for name in fitting if _bits(name) >= _bits(tensor.type))]
-    )
+    own = [tensor.type] if tensor.type in WRITABLE else []
+    *trials, last = dict.fromkeys([*own, *(name for name in fitting if _bits(name) >= _bits(tensor.type))])
     for type in trials:
         change = decoded(encode(summed(weights, update, tensor.type, type), type), type) - weights
         survival = Survival()
