@@ -11,7 +11,18 @@ import jax
 import tljax
 from benchmarks import peers
 
-SUITES = ("models", "architectures", "release", "kernels", "command", "lora", "quantize", "ops", "handles")
+SUITES = (
+    "models",
+    "architectures",
+    "release",
+    "kernels",
+    "command",
+    "lora",
+    "quantize",
+    "calibration",
+    "ops",
+    "handles",
+)
 
 
 def processor() -> str:

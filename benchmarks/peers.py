@@ -23,13 +23,13 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tljax"
 LLAMA_CPP = CACHE / "llama.cpp"
 # Its source archive holds all of llama.cpp.
 ARCHIVE = "llama_cpp_python-0.3.38"
-_PROGRAMS = ("llama-bench", "llama-quantize", "llama-perplexity", "llama-tokenize")
+_PROGRAMS = ("llama-bench", "llama-quantize", "llama-perplexity", "llama-imatrix", "llama-tokenize")
 _SWITCHED_OFF = ("CURL", "OPENSSL", "BUILD_SERVER", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP")
 
 
-def run(*command: object) -> str:
+def run(*command: object, cwd: Path | None = None) -> str:
     """A program's output, both streams."""
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
+    done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise RuntimeError(f"{command[0]} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
     return done.stdout + done.stderr

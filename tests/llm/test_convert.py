@@ -223,7 +223,7 @@ def test_refusals_leave_no_file(source, tmp_path, out):
     metadata, tensors = tiny_model()
     router = replace(tensors["blk.0.ffn_up.weight"], name="blk.0.ffn_gate_inp.weight")
     write_gguf(tmp_path / "experts.gguf", metadata, [*tensors.values(), router])
-    quantized = write_tiny_model(tmp_path / "quantized.gguf", type="Q8_0")
+    quantized = write_tiny_model(tmp_path / "quantized.gguf", type="Q4_0")
     before = set(tmp_path.iterdir())
     for arguments, message in [
         ((quantized, out), "already quantized"),

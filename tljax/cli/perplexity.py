@@ -3,15 +3,13 @@
 import argparse
 
 from tljax._extras import require
-from tljax.cli.shared import OpenedModel, add_model_options, at_least
+from tljax.cli.shared import OpenedModel, add_model_options, add_text_options
 from tljax.llm.data.text_file import read_text
 from tljax.llm.evaluation import cut_windows, running_perplexity
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-f", "--file", required=True, metavar="TEXT", help="the text file to score")
-    parser.add_argument("-c", "--context", type=int, default=512, help="tokens in a window (%(default)s)")
-    parser.add_argument("--chunks", type=at_least(1), metavar="N", help="score only the first N windows")
+    add_text_options(parser)
     add_model_options(parser)
 
 

@@ -13,10 +13,21 @@ from typing import NoReturn
 import jax
 
 import tljax
-from tljax.cli import bench, evaluate, export, finetune, generate, inspect, merge, perplexity, quantize
+from tljax.cli import (
+    bench,
+    compare,
+    evaluate,
+    export,
+    finetune,
+    generate,
+    inspect,
+    merge,
+    perplexity,
+    quantize,
+)
 from tljax.cli.shared import say, with_flags
 
-_COMMANDS = (generate, quantize, perplexity, finetune, evaluate, merge, export, bench, inspect)
+_COMMANDS = (generate, quantize, perplexity, compare, finetune, evaluate, merge, export, bench, inspect)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -66,6 +77,8 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(
             module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__
         )
+        if leading := getattr(module, "LEADING_ARGUMENT", None):
+            command.add_argument(leading[0], metavar=leading[0].upper(), help=leading[1])
         command.add_argument("model", metavar="MODEL", help="a GGUF file, a checkpoint folder or a hub id")
         module.add_arguments(command)
         command.set_defaults(run=module.run)

@@ -8,11 +8,13 @@ import sys
 from collections.abc import Callable
 from dataclasses import fields, replace
 from pathlib import Path
+from typing import Any
 
 import jax
 
 import tljax
 from tljax.llm import Config, Model, Tokenizer
+from tljax.llm.compress.calibration.run import TOKENS
 from tljax.llm.compress.writing import is_part_of
 from tljax.llm.files import open_model
 from tljax.llm.files.adapter import read_adapter
@@ -22,7 +24,8 @@ from tljax.llm.lora.options import Options
 from tljax.llm.model.low_rank import targets_among
 from tljax.quant.matmul import ACTIVATIONS
 
-_ARGUMENTS = {field.name for field in fields(Options)} | {"resume", "overwrite", "type"}
+_QUANTIZING = {"type", "size", "imatrix", "calibrate", "calibration_tokens"}
+_ARGUMENTS = {field.name for field in fields(Options)} | {"resume", "overwrite"} | _QUANTIZING
 
 
 def say(message: str) -> None:
@@ -78,7 +81,42 @@ def _columns(text: str) -> dict[str, str]:
 def add_data_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("data", type=expanded, metavar="DATA", help="JSON Lines, JSON, CSV, TSV, Parquet or plain text")
+    _add_columns(parser)
+
+
+def _add_columns(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add("--columns", type=_columns, metavar="prompt=NAME,completion=NAME", help="the data's names for fields")
+
+
+def add_calibration_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--calibrate",
+        nargs="?",
+        const=True,
+        default=False,
+        type=expanded,
+        metavar="DATA",
+        help="fit the weights to the model's outputs, on a text or records, or on text that it writes",
+    )
+    parser.add_argument(
+        "--calibration-tokens",
+        type=int,
+        default=TOKENS,
+        metavar="N",
+        help="the most tokens to fit on (%(default)s)",
+    )
+    _add_columns(parser)
+
+
+def calibration_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in ("calibrate", "calibration_tokens", "columns")}
+
+
+def add_text_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-f", "--file", required=True, metavar="TEXT", help="the text file to score")
+    parser.add_argument("-c", "--context", type=int, default=512, help="tokens in a window (%(default)s)")
+    parser.add_argument("--chunks", type=at_least(1), metavar="N", help="score only the first N windows")
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
@@ -120,9 +158,9 @@ class OpenedModel:
     """A model whose weights are not read yet, so that a mistake in the other arguments shows at once."""
 
     def __init__(self, args: argparse.Namespace) -> None:
-        self._args, self._file = args, open_model(args.model)
-        self.config, self.tokenizer = Config.from_file(self._file), Tokenizer.from_file(self._file)
-        targets, self._adapters = targets_among(self.config, self._file.tensors), []
+        self._args, self.file = args, open_model(args.model)
+        self.config, self.tokenizer = Config.from_file(self.file), Tokenizer.from_file(self.file)
+        targets, self._adapters = targets_among(self.config, self.file.tensors), []
         adapters = [(path, 1.0) for path in args.lora] + args.lora_scaled
         for path, strength in adapters:
             if not math.isfinite(strength):
@@ -131,11 +169,11 @@ class OpenedModel:
             self._adapters.append({name: replace(own, scale=own.scale * strength) for name, own in updates})
         vectors = [(path, 1.0) for path in args.control_vector] + args.control_vector_scaled
         self._hooks = [read_control_vector(path, self.config, strength) for path, strength in vectors]
-        self._inputs = [self._file.path, *(expanded(path) for path, _ in adapters + vectors)]
+        self._inputs = [self.file.path, *(expanded(path) for path, _ in adapters + vectors)]
 
     def load(self) -> Model:
         activations = self._args.activations or ("int8" if jax.default_backend() == "cpu" else "f32")
-        model = read_model(self._file, self.config, activations)
+        model = read_model(self.file, self.config, activations)
         say(f"kernel: {tljax.kernel_name()}, {activations} activations")
         model = functools.reduce(Model.with_adapter, jax.device_put(self._adapters), model)
         return functools.reduce(Model.with_hooks, self._hooks, model)

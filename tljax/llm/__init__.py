@@ -2,6 +2,7 @@
 
 from tljax.llm import data, files, lora
 from tljax.llm.answering import evaluate
+from tljax.llm.comparison import Comparison, compare
 from tljax.llm.compress.merging import merge
 from tljax.llm.compress.quantize import quantize_file
 from tljax.llm.evaluation import perplexity
@@ -20,11 +21,13 @@ from tljax.llm.text import Tokenizer
 __all__ = [
     "Cache",
     "Chat",
+    "Comparison",
     "Config",
     "LowRank",
     "Model",
     "Sample",
     "Tokenizer",
+    "compare",
     "data",
     "evaluate",
     "files",

@@ -2,39 +2,39 @@
 
 import os
 import warnings
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from tljax.llm.compress.mixes import MIXES, find_mix, tensor_types
+from tljax.llm.comparison import Comparison
+from tljax.llm.compress.calibration.run import TOKENS, Request, calibrating, refuse_options
+from tljax.llm.compress.mixes import file_type_of, find_mix, tensor_types, when_calibrated
 from tljax.llm.compress.survival import ENOUGH, Survival, smallest_type, summed, update_rows
-from tljax.llm.compress.writing import is_part_of, metadata_for, progress_bar
-from tljax.llm.files import ModelFile, Tensor, open_model, write_gguf
+from tljax.llm.compress.writing import is_part_of, refuse_inputs, write_model
+from tljax.llm.data.fields import Columns
+from tljax.llm.data.sources import Source
+from tljax.llm.files import ModelFile, Tensor, open_model
 from tljax.llm.files.adapter import read_adapter
 from tljax.llm.files.disk import check_downloaded
 from tljax.llm.files.header import MAGIC
 from tljax.llm.files.peft import check_finite
-from tljax.llm.files.values import decoded, row_blocks, stored_rows
+from tljax.llm.files.values import decoded, naming, row_blocks, stored_rows
+from tljax.llm.files.writer import check_writable
 from tljax.llm.model.config import Config
 from tljax.llm.model.low_rank import Adapter, LowRank, check_adapter, targets_among
 from tljax.quant.formats import FORMATS
-from tljax.quant.quantizer import encode
+from tljax.quant.quantizer import WRITABLE, encode
 
 AdapterSource = Adapter | str | os.PathLike[str]
-# From a tensor as it will be written, the index of a matrix in it (an expert's) and some of that matrix's
-# rows, to their bytes. A quantizer that uses calibration data plugs in here.
-Encoder = Callable[[Tensor, int, np.ndarray], np.ndarray]
-_UNKNOWN_FILE_TYPE = 1024  # llama.cpp's "guessed"
 
 
 class Merged(NamedTuple):
     survived: float  # the share of the update that the file holds, from 0 to 1
     types: dict[str, str]  # of the updated tensors
+    comparison: Comparison | None  # after calibrating, beside the model with its adapter on tokens not fitted
 
 
 def merge(
@@ -43,6 +43,10 @@ def merge(
     out: str | os.PathLike[str],
     type: str | None = None,
     progress: bool = False,
+    *,
+    calibrate: bool | Source = False,
+    calibration_tokens: int = TOKENS,
+    columns: Columns | None = None,
 ) -> Merged:
     """Write the model `source`, quantized or not, with an adapter added to its weights, as a GGUF file.
 
@@ -50,72 +54,73 @@ def merge(
     tensor gets the smallest type, from its own upwards, that keeps the update, and the others are copied. A
     `type` such as "Q4_K_M" sets the whole mix instead, with a warning if that rounds the update away. One
     tensor is in memory at a time, and `out` appears only when it is whole.
+
+    `calibrate` fits the weights to the tuned model's outputs, as in `quantize_file`, which keeps the training
+    at the base's own types. The training data suits it best.
     """
+    if calibrate is False:
+        refuse_options(calibration_tokens, columns)
+    request = Request.of(calibrate, calibration_tokens, columns)
     mix, out = None if type is None else find_mix(type), Path(out).expanduser()
     file = open_model(source)
     if is_part_of(out, file.path):
         raise ValueError(f"{out} is part of the model being merged: choose another name for the output")
     if out.is_file() and check_downloaded(out)[: len(MAGIC)] not in (MAGIC, b""):
         raise ValueError(f"{out} exists and is not a GGUF file: choose another name for the output")
+    refuse_inputs(out, calibrate)
+    check_writable(out)
     config = Config.from_file(file)
     adapters = [adapter] if isinstance(adapter, Mapping | str | os.PathLike) else adapter
     updates = _updates_by_tensor(file, config, adapters, out)
     if mix:
-        types = tensor_types(mix, file, config)
+        types = tensor_types(mix if calibrate is False else when_calibrated(mix), file, config)
     else:
         types = {name: tensor.type for name, tensor in file.tensors.items()}
         for name, own in updates.items():
-            with _naming(name):
-                types[name] = smallest_type(file.tensors[name], own)
-    metadata = metadata_for(file, mix.file_type if mix else _file_type(file, types))
-    survival = Survival()
-    with progress_bar("merging", file, progress) as advance:
+            if calibrate is False or types[name] not in WRITABLE:
+                with naming(name):
+                    types[name] = smallest_type(file.tensors[name], own)
+    file_type, survival, comparison = mix.file_type if mix else file_type_of(file, types), Survival(), None
+    if calibrate is False:
         tensors = [
-            merged_tensor(tensor, updates.get(name, ()), types[name], _round_to_nearest, survival, advance)
-            for name, tensor in file.tensors.items()
+            _merged(t, updates.get(name, ()), types[name], survival) for name, t in file.tensors.items()
         ]
-        write_gguf(out, metadata, tensors)
+        write_model(out, file, file_type, tensors, "merging" * progress)
+    else:
+        exact = {name: _merged(file.tensors[name], own, "F32", Survival()) for name, own in updates.items()}
+        tuned = replace(file, tensors=file.tensors | exact)
+        copied = [name for name, t in file.tensors.items() if types[name] == t.type and name not in updates]
+        with calibrating(tuned, config, request, out, progress) as calibration:
+            calibration.survey({})
+            write_model(out, file, file_type, calibration.fit(types, copied))
+            comparison, (wanted, stored, base) = calibration.check(open_model(out), file)
+        # The weights are free to differ where no token can tell, so the update is measured in its effect.
+        survival.add(wanted - base, stored - base)
     if survival.share < ENOUGH:
+        advice = "leave out `type`, add `calibrate`" if calibrate is False else "give a finer `type`"
         warnings.warn(
-            f"only {survival.share:.0%} of the update survived rounding to {type}, so {out} may have lost "
-            "the training: leave out `type`, or merge into the unquantized model",
+            f"only {survival.share:.0%} of the update survived rounding to {type or 'its own types'}, "
+            f"so {out} may have lost the training: {advice}, or merge into the unquantized model",
             stacklevel=2,
         )
-    return Merged(survival.share, {name: types[name] for name in updates})
+    return Merged(survival.share, {name: types[name] for name in updates}, comparison)
 
 
-def merged_tensor(
-    tensor: Tensor,
-    updates: Sequence[LowRank],
-    type: str,
-    encoder: Encoder,
-    survival: Survival,
-    advance: Callable[[int], object],
-) -> Tensor:
+def _merged(tensor: Tensor, updates: Sequence[LowRank], type: str, survival: Survival) -> Tensor:
     """`tensor` with its updates, in `type`. The work is done when it is read, and noted in `survival`."""
 
     def read() -> np.ndarray:
-        stored = stored_rows(tensor)
-        if updates or type != tensor.type:
-            old, stored = (
-                stored,
-                np.empty((*stored.shape[:2], FORMATS[type].row_bytes(tensor.shape[-1])), np.uint8),
-            )
-            for matrix, rows in row_blocks(tensor):
-                weights, update = decoded(old[matrix, rows], tensor.type), update_rows(updates, matrix, rows)
-                with _naming(tensor.name):
-                    stored[matrix, rows] = encoder(result, matrix, summed(weights, update, tensor.type, type))
-                if updates:
-                    survival.add(update, decoded(stored[matrix, rows], type) - weights)
-        advance(tensor.nbytes)
-        return stored.ravel()
+        old = stored_rows(tensor)
+        new = np.empty((*old.shape[:2], FORMATS[type].row_bytes(tensor.shape[-1])), np.uint8)
+        for matrix, rows in row_blocks(tensor):
+            weights, update = decoded(old[matrix, rows], tensor.type), update_rows(updates, matrix, rows)
+            with naming(tensor.name):
+                new[matrix, rows] = encode(summed(weights, update, tensor.type, type), type)
+            if updates:
+                survival.add(update, decoded(new[matrix, rows], type) - weights)
+        return new.ravel()
 
-    result = replace(tensor, type=type, read=read)
-    return result
-
-
-def _round_to_nearest(tensor: Tensor, matrix: int, rows: np.ndarray) -> np.ndarray:
-    return encode(rows, tensor.type)
+    return replace(tensor, type=type, read=read) if updates or type != tensor.type else tensor
 
 
 def _updates_by_tensor(
@@ -138,26 +143,3 @@ def _updates_by_tensor(
                 a, b = (b.T, a.T) if name == "token_embd" else (a, b)  # The table has a row for each input.
                 found.setdefault(f"{name}.weight", []).append(replace(update, a=a, b=b))  # type: ignore[arg-type]
     return found
-
-
-def _file_type(file: ModelFile, types: Mapping[str, str]) -> int:
-    """The model's own if no type changes, and otherwise that of the mix named after the commonest."""
-    if "general.file_type" in file.metadata and all(
-        types[name] == t.type for name, t in file.tensors.items()
-    ):
-        return file.setting("general.file_type", int)
-    sizes: Counter[str] = Counter()
-    for name, tensor in file.tensors.items():
-        sizes[types[name]] += int(np.prod(tensor.shape))
-    commonest = sizes.most_common(1)[0][0]
-    named = [mix.file_type for mix in MIXES.values() if mix.usual == commonest]
-    # No mix is named after a type that tljax only reads.
-    return named[0] if named else file.setting("general.file_type", int, _UNKNOWN_FILE_TYPE)
-
-
-@contextmanager
-def _naming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"tensor {name}: {error}") from error

@@ -1,14 +1,13 @@
 """The named mixes of block formats, which give each matrix the type that llama-quantize gives it."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tljax.llm.files import ModelFile, Tensor
 from tljax.llm.model.config import Config
 from tljax.quant.formats import FORMATS
-
-__all__ = ["MIXES", "Mix", "find_mix", "tensor_types"]
 
 # From a tensor's place among those of its role, their count and the model, to a type or None for the usual.
 _Rule = Callable[[int, int, Config], str | None]
@@ -81,6 +80,7 @@ MIXES = {
     "BF16": Mix(32, "BF16"),
     "F32": Mix(0, "F32"),
 }
+_UNKNOWN_FILE_TYPE = 1024  # llama.cpp's "guessed"
 _ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 # Tensors that are treated as another.
 _ROLES = {
@@ -110,6 +110,38 @@ def find_mix(name: str) -> Mix:
     return mix
 
 
+def when_calibrated(mix: Mix) -> Mix:
+    """The IQ4 mixes guard their first `ffn_down`s with more bits only for want of an importance matrix."""
+    return replace(mix, exceptions={"attn_v": _IQ4["attn_v"]}) if mix.exceptions is _IQ4 else mix
+
+
+def with_imatrix(mix: Mix) -> Mix:
+    """Given an importance matrix, llama-quantize also adds offsets to the first `ffn_down`s of two mixes."""
+    if finer := {"Q4_0": "Q4_1", "Q5_0": "Q5_1"}.get(mix.usual):
+        return replace(mix, exceptions={"ffn_down": _first_part(8, finer)})
+    return when_calibrated(mix)
+
+
+def is_quantizable(tensor: Tensor) -> bool:
+    """Vectors, routers and convolutions are always F32."""
+    return math.prod(tensor.shape[:-1]) > 1 and _role(tensor.name) not in ("ffn_gate_inp", "ssm_conv1d")
+
+
+def file_type_of(file: ModelFile, types: Mapping[str, str]) -> int:
+    """The model's own if no type changes, and otherwise that of the mix named after the commonest."""
+    if "general.file_type" in file.metadata and all(
+        types[name] == t.type for name, t in file.tensors.items()
+    ):
+        return file.setting("general.file_type", int)
+    sizes: Counter[str] = Counter()
+    for name, tensor in file.tensors.items():
+        sizes[types[name]] += math.prod(tensor.shape)
+    commonest = sizes.most_common(1)[0][0]
+    named = [mix.file_type for mix in MIXES.values() if mix.usual == commonest]
+    # No mix is named after a type that tljax only reads.
+    return named[0] if named else file.setting("general.file_type", int, _UNKNOWN_FILE_TYPE)
+
+
 def tensor_types(mix: Mix, file: ModelFile, config: Config) -> dict[str, str]:
     """The format of each of the model's tensors."""
     values = sorted((name for name in file.tensors if _role(name) == "attn_v"), key=_layer)
@@ -117,7 +149,7 @@ def tensor_types(mix: Mix, file: ModelFile, config: Config) -> dict[str, str]:
 
     def type_of(tensor: Tensor) -> str:
         role, row_length = _role(tensor.name), tensor.shape[-1]
-        if math.prod(tensor.shape[:-1]) == 1 or role in ("ffn_gate_inp", "ssm_conv1d"):
+        if not is_quantizable(tensor):
             return "F32"
         if FORMATS[mix.usual].is_float:
             return mix.usual
@@ -152,7 +184,11 @@ def _wanted_type(mix: Mix, role: str, place: int, total: int, config: Config) ->
         if role in ("attn_k", "attn_v"):
             return "Q8_0"
         if role == "attn_output":
-            return "Q5_K" if any(MIXES[name] is mix for name in _BESIDE_EIGHT_EXPERTS) else mix.usual
+            return (
+                "Q5_K"
+                if any(MIXES[name].file_type == mix.file_type for name in _BESIDE_EIGHT_EXPERTS)
+                else mix.usual
+            )
     rule = mix.exceptions.get(role)
     wanted = (rule and rule(place, total, config)) or mix.usual
     return "Q5_K" if role == "attn_v" and wanted in ("Q3_K", "Q4_K") and _is_70b(config) else wanted

@@ -1,63 +1,116 @@
 """Quantizing a whole model into a GGUF file."""
 
 import os
-from collections.abc import Callable
-from dataclasses import replace
+import warnings
+from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
-
-from tljax.llm.compress.mixes import find_mix, tensor_types
-from tljax.llm.compress.writing import is_part_of, metadata_for, progress_bar
-from tljax.llm.files import ModelFile, Tensor, open_model, write_gguf
+from tljax.llm.comparison import Comparison
+from tljax.llm.compress import mixes
+from tljax.llm.compress.calibration.run import TOKENS, Request, calibrating, refuse_options
+from tljax.llm.compress.importance import importances, weighted
+from tljax.llm.compress.patterns import types_by_pattern
+from tljax.llm.compress.sizing import Budget, parse_size
+from tljax.llm.compress.writing import converted, is_part_of, refuse_inputs, write_model
+from tljax.llm.data.fields import Columns
+from tljax.llm.data.sources import Source
+from tljax.llm.files import ModelFile, open_model
 from tljax.llm.files.model_file import FLOAT_DTYPES
+from tljax.llm.files.writer import check_writable
 from tljax.llm.model.config import Config
-from tljax.quant.quantizer import encode
 
 __all__ = ["quantize_file"]
+
+DEFAULT_MIX = "Q4_K_M"
 
 
 def quantize_file(
     source: str | os.PathLike[str],
     out: str | os.PathLike[str],
-    type: str = "Q4_K_M",
+    type: str = DEFAULT_MIX,
     progress: bool = False,
-) -> None:
+    *,
+    calibrate: bool | Source = False,
+    calibration_tokens: int = TOKENS,
+    columns: Columns | None = None,
+    imatrix: str | os.PathLike[str] | None = None,
+    size: int | str | None = None,
+    tensor_types: Mapping[str, str] | None = None,
+) -> Comparison | None:
     """Write the model `source` to the GGUF file `out` in the mix `type`, such as "Q4_K_M" or "F16".
 
-    `source` is a checkpoint folder, a hub id, or a GGUF in F16, BF16 or F32. One tensor is in memory at a
-    time, and `out` appears only when it is whole. `progress` draws a bar on standard error.
+    `source` is a checkpoint folder, a hub id, or a GGUF in F16, BF16, F32 or Q8_0. `out` appears only when it
+    is whole. `progress` draws a bar on standard error.
+
+    Args:
+        calibrate: fit the weights to the model's outputs, on text that it writes itself for True, or on data
+            that `data.read` takes, with its `columns`. At most `calibration_tokens` are used.
+        imatrix: an importance matrix from llama-imatrix, which is faster than calibrating and less close.
+        size: in place of `type`, the most bytes or a text such as "80MB". It calibrates, unless there is an
+            `imatrix`.
+        tensor_types: formats by regular expressions for tensor names, such as {"ffn_down": "Q6_K"}.
+
+    Returns:
+        With `calibrate` or `size`, the file beside the source on tokens that were not fitted.
     """
-    mix, out = find_mix(type), Path(os.path.expanduser(out))
+    mix, out, calibrates = mixes.find_mix(type), Path(os.path.expanduser(out)), calibrate is not False
+    if size is not None and type != DEFAULT_MIX:
+        raise ValueError("`size` chooses the types, so give either it or `type`")
+    if imatrix is not None and calibrates:
+        raise ValueError("`calibrate` measures all that `imatrix` holds, so give one of them")
+    if not calibrates and size is None:
+        refuse_options(calibration_tokens, columns)
+    request = Request.of(calibrate, calibration_tokens, columns)
     file = open_model(source)
     _check_source(file, out)
-    types = tensor_types(mix, file, Config.from_file(file))
-    metadata = metadata_for(file, mix.file_type)
-    with progress_bar("quantizing", file, progress) as advance:
-        write_gguf(out, metadata, [_converted(t, types[t.name], advance) for t in file.tensors.values()])
+    refuse_inputs(out, imatrix, calibrate)
+    check_writable(out)
+    config = Config.from_file(file)
+    mix = (
+        mixes.with_imatrix(mix) if imatrix is not None else mixes.when_calibrated(mix) if calibrates else mix
+    )
+    usual = mixes.tensor_types(mix, file, config)
+    by_hand = types_by_pattern(tensor_types or {}, file)
+    budget = None if size is None else Budget(file, config, parse_size(size), by_hand)
+    types = budget.smallest if budget else usual | by_hand
+    importance = {} if imatrix is None else importances(imatrix, file, config, types)
+
+    def write_rounded(types: Mapping[str, str], file_type: int, progress: bool) -> None:
+        tensors = [
+            weighted(tensor, types[name], importance[name])
+            if name in importance and types[name] not in FLOAT_DTYPES
+            else converted(tensor, types[name])
+            for name, tensor in file.tensors.items()
+        ]
+        write_model(out, file, file_type, tensors, "quantizing" * progress)
+
+    if not calibrates and not budget:
+        write_rounded(types, mix.file_type, progress)
+        return None
+    with calibrating(file, config, request, out, progress) as calibration:
+        costs = calibration.survey(budget.options if budget else {})
+        types = budget.spend(costs) if budget else types
+        file_type = mixes.file_type_of(file, types) if budget else mix.file_type
+        if imatrix is None:
+            write_model(out, file, file_type, calibration.fit(types))
+        else:
+            write_rounded(types, file_type, progress)
+        return calibration.check(open_model(out))[0]
 
 
 def _check_source(file: ModelFile, out: Path) -> None:
     if is_part_of(out, file.path):
         raise ValueError(f"{out} is part of the model being quantized: choose another name for the output")
-    for tensor in file.tensors.values():
-        if tensor.type not in FLOAT_DTYPES:
+    packed = [tensor for tensor in file.tensors.values() if tensor.type not in FLOAT_DTYPES]
+    for tensor in packed:
+        if tensor.type != "Q8_0":
             raise ValueError(
                 f"{file.path} is already quantized ({tensor.name} is {tensor.type}): "
-                "start from the checkpoint, or from a GGUF in F16, BF16 or F32"
+                "start from the checkpoint, or from a GGUF in F16, BF16, F32 or Q8_0"
             )
-
-
-def _converted(tensor: Tensor, type: str, advance: Callable[[int], object]) -> Tensor:
-    """`tensor` in another type. The work is done when it is read."""
-
-    def read() -> np.ndarray:
-        rows = tensor.read().view(FLOAT_DTYPES[tensor.type]).reshape(-1, tensor.shape[-1])
-        try:
-            encoded = encode(rows, type)
-        except ValueError as error:
-            raise ValueError(f"tensor {tensor.name}: {error}") from error
-        advance(tensor.nbytes)
-        return encoded.reshape(-1)
-
-    return replace(tensor, type=type, read=read)
+    if packed:
+        warnings.warn(
+            f"{len(packed)} of the tensors in {file.path} are already Q8_0, so they are rounded twice: "
+            "the checkpoint would give a slightly closer file",
+            stacklevel=3,
+        )

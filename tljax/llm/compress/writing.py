@@ -1,13 +1,20 @@
 """What quantizing and merging share when they write a model."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import functools
+import os
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tljax._extras import require
-from tljax.llm.files import ModelFile
+from tljax.llm.files import ModelFile, Tensor, write_gguf
+from tljax.llm.files.model_file import FLOAT_DTYPES
 from tljax.llm.files.reader import shard_names
+from tljax.llm.files.values import decoded, naming, row_blocks, stored_rows
+from tljax.quant.quantizer import encode
 
 _QUANTIZATION_VERSION = 2  # of ggml's block layouts
 _CHECKPOINT_SUFFIXES = {".safetensors", ".json", ".jinja", ".model", ".txt"}
@@ -31,12 +38,44 @@ def is_part_of(out: Path, source: Path) -> bool:
     return out.exists() and any(path.exists() and out.samefile(path) for path in files)
 
 
-@contextmanager
-def progress_bar(title: str, file: ModelFile, shown: bool) -> Iterator[Callable[[int], object]]:
-    """It counts the bytes of the tensors of `file`."""
-    if not shown:
-        yield lambda count: None
-        return
+def converted(tensor: Tensor, type: str) -> Tensor:
+    """`tensor` rounded to another type. The work is done when it is read."""
+
+    def read() -> np.ndarray:
+        stored = stored_rows(tensor)
+        with naming(tensor.name):
+            if tensor.type in FLOAT_DTYPES:
+                return encode(
+                    stored.view(FLOAT_DTYPES[tensor.type]).reshape(-1, tensor.shape[-1]), type
+                ).ravel()
+            parts = [encode(decoded(stored[block], tensor.type), type) for block in row_blocks(tensor)]
+        return np.concatenate(parts).ravel()
+
+    is_kept = type == tensor.type and type not in FLOAT_DTYPES
+    return tensor if is_kept else replace(tensor, type=type, read=read)
+
+
+def refuse_inputs(out: Path, *inputs: object) -> None:
+    """Of `inputs`, only paths count."""
+    for path in inputs:
+        if isinstance(path, str | os.PathLike) and is_part_of(out, Path(path).expanduser()):
+            raise ValueError(f"{out} is an input of this run: choose another name for the output")
+
+
+def write_model(
+    out: Path, file: ModelFile, file_type: int, tensors: Sequence[Tensor], title: str = ""
+) -> None:
+    """Write `tensors` with the metadata of `file`. With a `title`, a bar counts the bytes of `file`."""
+    if not title:
+        return write_gguf(out, metadata_for(file, file_type), tensors)
     total = sum(tensor.nbytes for tensor in file.tensors.values())
     with require("tqdm").tqdm(desc=title, total=total, unit="B", unit_scale=True, leave=False) as bar:
-        yield bar.update
+
+        def read(tensor: Tensor) -> np.ndarray:
+            data = tensor.read()
+            bar.update(file.tensors[tensor.name].nbytes)
+            return data
+
+        write_model(
+            out, file, file_type, [replace(own, read=functools.partial(read, own)) for own in tensors]
+        )

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -44,19 +44,24 @@ def load(source: str | os.PathLike[str], activations: str = "f32") -> tuple[Mode
 
 
 def read_model(file: ModelFile, config: Config, activations: str) -> Model:
-    slots = {name: slot for name, slot in model_slots(config, file.tensors).items() if name in file.tensors}
-    dense = {
-        name: file.tensors[name].to_array().reshape(slot.shape)
-        for name, slot in slots.items()
-        if not slot.is_matrix
-    }
-    matrices = _read_matrices({name: file.tensors[name] for name, slot in slots.items() if slot.is_matrix})
+    """Layers whose tensors `file` does not list are left empty."""
     return Model(
-        **fields_from(jax.device_put(dense) | matrices, config.layers),
+        **fields_from(read_weights(file.tensors, config), config.layers),
         rope_factors=read_factors(file, ROPE_FACTORS, config) if ROPE_FACTORS in file.tensors else None,
         config=config,
         activations=activations,
     )
+
+
+def read_weights(tensors: Mapping[str, Tensor], config: Config) -> dict[str, Any]:
+    slots = {name: slot for name, slot in model_slots(config, tensors).items() if name in tensors}
+    dense = {
+        name: tensors[name].to_array().reshape(slot.shape)
+        for name, slot in slots.items()
+        if not slot.is_matrix
+    }
+    matrices = _read_matrices({name: tensors[name] for name, slot in slots.items() if slot.is_matrix})
+    return jax.device_put(dense) | matrices
 
 
 def _read_matrices(tensors: Mapping[str, Tensor]) -> dict[str, QTensor]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -31,6 +32,25 @@ def decoded(rows: np.ndarray, type: str) -> np.ndarray:
     gguf = require("gguf")
     with np.errstate(all="ignore"):
         return gguf.dequantize(rows, gguf.GGMLQuantizationType[type])
+
+
+def matrices_of(tensor: Tensor) -> Iterator[np.ndarray]:
+    """The matrix [n, k], or each of a stack. Floats keep their precision, which may be half."""
+    for rows in stored_rows(tensor):
+        yield (
+            rows.view(FLOAT_DTYPES[tensor.type])
+            if tensor.type in FLOAT_DTYPES
+            else decoded(rows, tensor.type)
+        )
+
+
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Says which tensor an error is about."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"tensor {name}: {error}") from error
 
 
 def first_not_finite(file: ModelFile) -> str | None:

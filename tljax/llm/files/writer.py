@@ -41,12 +41,23 @@ def write_gguf(
             stream.write(bytes(header.padding(tensor.nbytes, alignment)))
 
 
-@contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
+def file_size(metadata: Mapping[str, Any], tensors: list[Tensor]) -> int:
+    """Of what `write_gguf` would write."""
+    alignment = int(metadata.get("general.alignment", header.DEFAULT_ALIGNMENT))
+    sizes = [len(_header(metadata, tensors, alignment)), *(tensor.nbytes for tensor in tensors)]
+    return sum(size + header.padding(size, alignment) for size in sizes)
+
+
+def check_writable(path: Path) -> None:
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
     if path.exists() and not path.is_file():
         raise ValueError(f"cannot write {path}: it exists and is not a regular file")
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    check_writable(path)
     partial = path.with_name(f".{uuid.uuid4().hex[:12]}.partial")
     try:
         with partial.open("xb") as stream:

@@ -31,7 +31,7 @@ class Start(NamedTuple):
 
     x: Array
     span: Span
-    rotations: tuple[Rotation, ...]  # one for each of `_ropes`
+    rotations: tuple[Rotation, ...]  # one for each of `ropes_of`
     tokens: Array | None
 
 
@@ -49,7 +49,7 @@ def start_at(
     model: "Model", x: Array, tokens: Array | None, span: Span, positions: Any, longest: int
 ) -> Start:
     """`positions` broadcast to the span's, and `longest` bounds the length of the text."""
-    rotations = tuple(rope.rotation(positions, model.rope_factors, longest) for rope in _ropes(model))
+    rotations = tuple(rope.rotation(positions, model.rope_factors, longest) for rope in ropes_of(model))
     return Start(x, span, jax.device_put(rotations), tokens)
 
 
@@ -75,7 +75,7 @@ def run_layers(
 ) -> Pass:
     """Blocks are compiled one by one, so outside `jit` each kind of layer is one program."""
     mode, span = mode_of(model), start.span
-    rotations: dict[Rope | None, Rotation] = dict(zip(_ropes(model), start.rotations, strict=True))
+    rotations: dict[Rope | None, Rotation] = dict(zip(ropes_of(model), start.rotations, strict=True))
     updates, hooks, wanted = (
         _by_layer(model.updates),
         _by_layer(model.hooks),
@@ -92,7 +92,7 @@ def run_layers(
         return value
 
     streams = [site("embed", start.x)]
-    embeddings = _per_layer_embeddings(model, streams[0], start.tokens)
+    embeddings = per_layer_embeddings(model, streams[0], start.tokens)
     for i, (block, weights) in enumerate(zip(blocks_of(model), model.layers, strict=True)):
         own_hooks = {name: chain for name, chain in hooks.get(i, {}).items() if name != "out"}
         capacity = cache.capacity if cache and "attn_pattern" in own_hooks else None
@@ -137,7 +137,7 @@ def blocks_of(model: "Model") -> tuple[Block, ...]:
     return blocks if count == len(blocks) else blocks[:1] * count
 
 
-def _ropes(model: "Model") -> list[Rope]:
+def ropes_of(model: "Model") -> list[Rope]:
     return [rope for rope in dict.fromkeys(block.mixer.rope for block in model.config.blocks) if rope]
 
 
@@ -150,7 +150,7 @@ def _by_layer(named: Mapping[str, T]) -> dict[int, dict[str, T]]:
     return layers
 
 
-def _per_layer_embeddings(model: "Model", x: Array, tokens: Array | None) -> tuple[Array, ...] | None:
+def per_layer_embeddings(model: "Model", x: Array, tokens: Array | None) -> tuple[Array, ...] | None:
     if not model.config.per_layer_width:
         return None
     if tokens is None:

@@ -81,10 +81,15 @@ class Scope:
         return f"{self._stored_as(stem)}.weight" in self.weights
 
     def project(self, x: Array, *stems: str, experts: Array | None = None) -> list[Array]:
-        """x through each of the named linear maps, in one kernel call."""
+        """x through each of the named linear maps, in one kernel call.
+
+        For calibration, each stored matrix has the unlisted sites STEM.in, STEM.experts and STEM.out.
+        """
         stored = list(dict.fromkeys(map(self._stored_as, stems)))
         outputs = project(self.call.mode, self.weights, self.inputs.updates, x, stored, experts)
-        results = dict(zip(stored, outputs, strict=True))
+        read = {f"{stem}.{end}": v for stem in stored for end, v in (("in", x), ("experts", experts))}
+        self.seen |= {site: v for site, v in read.items() if site in self.call.recorded and v is not None}
+        results = {stem: self.site(f"{stem}.out", y) for stem, y in zip(stored, outputs, strict=True)}
         for fused in {self._stored_as(stem) for stem in stems if self._stored_as(stem) != stem}:
             ends = np.cumsum(list(self._fusions[fused].values()))
             results |= zip(self._fusions[fused], jnp.split(results[fused], ends[:-1], -1), strict=True)

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from tljax.quant.formats import Format, lookup
+from tljax.quant.quantizer.packing import write_fields
 from tljax.quant.quantizer.schemes import SCHEMES
 from tljax.quant.quantizer.search import search
 
@@ -75,9 +76,5 @@ def _encode_blocks(weights: np.ndarray, out: np.ndarray, fmt: Format) -> bool:
     scheme = SCHEMES[fmt.name]
     columns = weights.T.astype(np.float32, order="C")
     found = search(columns.reshape(-1, scheme.group_size, len(weights)), scheme)
-    start = 0
-    for field in scheme.pack(found):
-        width = len(field) * field.itemsize
-        out[:, start : start + width].view(field.dtype)[:] = field.T
-        start += width
+    write_fields(scheme.pack(found), out)
     return bool(np.isfinite(found.d).all() and np.isfinite(found.dmin).all())

@@ -15,6 +15,15 @@ class Blocks(NamedTuple):
     mins: np.ndarray  # int8, one row a group
 
 
+def write_fields(fields: list[np.ndarray], out: np.ndarray) -> None:
+    """Fill the bytes `out` [blocks, bytes a block]."""
+    start = 0
+    for field in fields:
+        width = len(field) * field.itemsize
+        out[:, start : start + width].view(field.dtype)[:] = field.T
+        start += width
+
+
 def _fold(values: np.ndarray, bits: int, stride: int, skip: int = 0) -> np.ndarray:
     """Fill bytes with `bits` bits, above the lowest `skip`, of values that lie `stride` apart."""
     blocks = values.shape[1]

@@ -54,12 +54,12 @@ def _as_halves(line: Line, x: np.ndarray, scheme: Scheme) -> tuple[_Stored, _Sto
 
 def _as_multiples(line: Line, x: np.ndarray, scheme: Scheme, allowed: range) -> tuple[_Stored, _Stored]:
     """For blocks of several groups: try the multiples on both sides of each scale and each offset."""
-    d = _unit(line.scale, allowed)
+    d = unit_of(line.scale, allowed)
     scales = _either_side(line.scale, d, allowed)
     if line.offset is None:
         best = best_of((Line(scale.value()) for scale in scales), x, scheme.levels)
         return _chosen(best, scales), _Stored(np.zeros_like(d), np.zeros(best.shape, np.int8))
-    dmin = _unit(-line.offset, allowed)
+    dmin = unit_of(-line.offset, allowed)
     # A rounded scale turns the line about its middle level, rather than about its first.
     middle = scheme.levels[-1] / 2
     pairs = [
@@ -71,7 +71,7 @@ def _as_multiples(line: Line, x: np.ndarray, scheme: Scheme, allowed: range) -> 
     return _chosen(best, [pair[0] for pair in pairs]), _chosen(best, [pair[1] for pair in pairs])
 
 
-def _unit(values: np.ndarray, allowed: range) -> np.ndarray:
+def unit_of(values: np.ndarray, allowed: range) -> np.ndarray:
     """The float16 whose allowed multiples reach all of a block's values."""
     unit = extreme(values, 0) / (allowed[0] or allowed[-1])
     # Subnormals are coarse, and rounding one down would put the largest value out of reach.

@@ -1,0 +1,178 @@
+"""Calibrated files beside llama-quantize's with an importance matrix from the same tokens.
+
+`python -m benchmarks.calibration 135M` runs one of the parts: 135M, dates, granite or 1.7B.
+"""
+
+import multiprocessing
+import re
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from benchmarks import peers
+from benchmarks.closeness import CONTEXT, llama_kl, texts
+from benchmarks.timing import Row, seconds
+from tljax import llm
+from tljax.llm.compress.calibration import tokens
+from tljax.llm.compress.calibration.run import TOKENS
+
+PEER = "llama-quantize with an importance matrix"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+DATES = Path(__file__).parents[1] / "examples" / "dates.py"
+DATE_COLUMNS = {"prompt": "Written", "completion": "ISO"}
+
+
+def run(parts: tuple[str, ...] = ("135M", "dates", "granite", "1.7B")) -> Iterator[Row]:
+    jobs = {"135M": _small, "dates": _dates, "granite": _granite, "1.7B": _large}
+    for part in parts:
+        with tempfile.TemporaryDirectory() as folder:
+            yield from jobs[part](Path(folder))
+
+
+class Contest:
+    """One model. Its first calibration writes the text, which the peer and later calibrations are given."""
+
+    def __init__(self, name: str, source: Path, folder: Path, chunks: int, count: int = TOKENS) -> None:
+        self.name, self.source, self.folder, self.chunks, self.count = name, source, folder, chunks, count
+        self.imatrix, self._tokens, self._kls = folder / "imatrix.gguf", None, {}
+
+    def first(self, mix: str, target: str) -> Iterator[Row]:
+        ours = self.folder / f"calibrated-{mix}.gguf"
+        took, peak = self.calibrate(ours, type=mix)
+        tokenizer = llm.Tokenizer.from_file(llm.files.open_model(self.source))
+        windows = self._tokens.fitted.reshape(-1, tokens.WINDOW)
+        (text := self.folder / "text.txt").write_text(
+            "".join(tokenizer.decode(w[w >= 0], True) for w in windows)
+        )
+        options = (
+            "-c",
+            tokens.WINDOW,
+            "-b",
+            512,
+            "-t",
+            peers.THREADS,
+            "--parse-special",
+            "--no-escape",
+            "--no-ppl",
+        )
+        command = peers.program("llama-imatrix"), "-m", self.source, "-f", text, "-o", self.imatrix, *options
+        theirs = seconds(lambda: (peers.run(*command), self.peer(mix).name))
+        what = f"{self.name} {mix} on {self.count:,} tokens"
+        yield Row(f"Calibrate {what}", "s", took, "llama-imatrix and llama-quantize", theirs, "<= 6")
+        yield Row(f"Peak memory, {what}", "GB", peak, "the limit", 6, "<= 1")
+        yield from self.beside(f"{mix}, calibrated", ours, PEER, self.peer(mix), target)
+
+    def calibrate(self, out: Path, **options: object) -> tuple[float, float]:
+        """The seconds and the peak gigabytes of a process of its own."""
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            job = process.submit(
+                _calibrate, self.source, out, self._tokens, calibration_tokens=self.count, **options
+            )
+            self._tokens, *figures = job.result()
+        return tuple(figures)
+
+    def peer(self, mix: str) -> Path:
+        if not (path := self.folder / f"peer-{mix}.gguf").exists():
+            peers.run(
+                peers.program("llama-quantize"),
+                "--imatrix",
+                self.imatrix,
+                self.source,
+                path,
+                mix,
+                peers.THREADS,
+            )
+        return path
+
+    def kl(self, path: Path, text: Path) -> float:
+        if (path, text) not in self._kls:
+            self._kls[path, text] = llama_kl(self.source, path, text, self.chunks)
+        return self._kls[path, text]
+
+    def beside(self, what: str, ours: Path, peer_name: str, theirs: Path, target: str) -> Iterator[Row]:
+        sizes = [path.stat().st_size / 1e6 for path in (ours, theirs)]
+        yield Row(f"Size, {self.name} {what}", "MB", sizes[0], peer_name, sizes[1], "<= 1")
+        for kind, text in texts().items():
+            yield Row(
+                f"KL on {kind}, {self.name} {what}",
+                "",
+                self.kl(ours, text),
+                peer_name,
+                self.kl(theirs, text),
+                target,
+            )
+
+
+def _calibrate(source: Path, out: Path, given: tokens.Tokens | None, **options: object) -> tuple:
+    """It also returns the tokens, which `quantize_file` keeps to itself."""
+    started, sample, kept = time.perf_counter(), tokens.sampled, []
+
+    def sampled(*arguments: object) -> tokens.Tokens:
+        kept.append(given or sample(*arguments))
+        return kept[0]
+
+    tokens.sampled = sampled
+    llm.quantize_file(source, out, calibrate=True, **options)
+    peak = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e9
+    return kept[0], time.perf_counter() - started, peak
+
+
+def _small(folder: Path) -> Iterator[Row]:
+    contest = Contest("135M", peers.model_file("135M", "F16"), folder, chunks=8)
+    yield from contest.first("Q4_K_M", "<= 0.7")
+    for mix in ("Q4_0", "IQ4_NL"):
+        contest.calibrate(ours := folder / f"calibrated-{mix}.gguf", type=mix)
+        yield from contest.beside(f"{mix}, calibrated", ours, PEER, contest.peer(mix), "<= 0.7")
+    mixed = folder / "calibrated-Q4_K_M.gguf"
+    contest.calibrate(sized := folder / "sized.gguf", size=mixed.stat().st_size)
+    yield from contest.beside("by --size", sized, "Q4_K_M, calibrated", mixed, "<= 0.9")
+    for mix in ("Q4_K_M", "Q4_0"):
+        llm.quantize_file(
+            contest.source, ours := folder / f"weighted-{mix}.gguf", mix, imatrix=contest.imatrix
+        )
+        yield from contest.beside(f"{mix} by --imatrix", ours, PEER, contest.peer(mix), "<= 1.02")
+    (reference, tokenizer), (model, _) = (llm.load(path, "int8") for path in (contest.source, mixed))
+    for kind, text in texts().items():
+        kl = llm.compare(reference, model, tokenizer, text.read_text(), CONTEXT, chunks=contest.chunks).kl
+        yield Row(
+            f"KL on {kind} by compare", "", kl, "llama-perplexity", contest.kl(mixed, text), "0.95 to 1.05"
+        )
+
+
+def _granite(folder: Path) -> Iterator[Row]:
+    return Contest("granite", peers.hub_model_file(GRANITE, "F16"), folder, chunks=6).first(
+        "Q4_K_M", "<= 0.75"
+    )
+
+
+def _large(folder: Path) -> Iterator[Row]:
+    return Contest("1.7B", peers.model_file("1.7B", "F16"), folder, 4, count=4096).first("Q3_K_M", "<= 0.75")
+
+
+def _dates(folder: Path) -> Iterator[Row]:
+    """The walk of docs/finetuning.md."""
+    base, adapter, tuned = (
+        peers.model_file("135M", "Q4_K_M"),
+        peers.CACHE / "dates.gguf",
+        folder / "tuned.gguf",
+    )
+    peers.run(sys.executable, DATES, cwd=folder)
+    if not adapter.exists():
+        options = {"steps": 50, "lr": 2e-3, "schedule": "linear", "held_out": 0, "columns": DATE_COLUMNS}
+        llm.finetune(base, folder / "train.csv", adapter, **options)
+    llm.merge(base, adapter, tuned, "Q4_K_M", calibrate=folder / "train.csv", columns=DATE_COLUMNS)
+    (model, tokenizer), (merged, _) = (llm.load(path, "int8") for path in (base, tuned))
+    ours, theirs = (
+        100 * llm.evaluate(own, tokenizer, folder / "test.csv", columns=DATE_COLUMNS).exact_match
+        for own in (merged, model.with_adapter(llm.lora.load(adapter, model)))
+    )
+    yield Row("Dates right, merged and calibrated", "%", ours, "with the adapter", theirs, ">= 0.9")
+    yield Row("Size, merged", "MB", tuned.stat().st_size / 1e6, "the base", base.stat().st_size / 1e6, "<= 1")
+
+
+if __name__ == "__main__":
+    for row in run(tuple(sys.argv[1:])):
+        print(row, flush=True)

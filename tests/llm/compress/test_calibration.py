@@ -1,0 +1,248 @@
+import struct
+
+import gguf
+import numpy as np
+import pytest
+
+from tests.llm.architectures.seeded import write_stored
+from tests.llm.architectures.variants import ROWS
+from tests.llm.lora.runs import random_adapter
+from tests.llm.tiny_models import tiny_model, write_tiny_model
+from tljax import llm
+from tljax.cli import main
+from tljax.llm.compress.calibration import tokens
+from tljax.llm.compress.calibration.gradients import squared_gradients
+from tljax.llm.compress.calibration.layerwise import Layerwise
+from tljax.llm.compress.sizing import parse_size
+from tljax.llm.compress.spool import spool_in
+from tljax.llm.files import Tensor, open_model, write_gguf
+from tljax.llm.files.imatrix import read_imatrix
+
+WORDS = ["the", "cat", "and", "is", "of", "to", "Hello", "user", "going", "system"]
+
+
+def text(seed, words=2500):
+    return " ".join(np.random.default_rng(seed).choice(WORDS, words))
+
+
+def types_in(path):
+    return {t.name: t.tensor_type.name for t in gguf.GGUFReader(path).tensors}
+
+
+def kl(source, path, adapter=None):
+    reference, tokenizer = llm.load(source)
+    return llm.compare(
+        reference.with_adapter(adapter), llm.load(path)[0], tokenizer, text(1), 64, chunks=6
+    ).kl
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("calibration")
+    write_tiny_model(folder / "source.gguf", tied=False)
+    (folder / "text.txt").write_text(text(0))
+    llm.quantize_file(folder / "source.gguf", folder / "plain.gguf", "Q4_0")
+    return folder
+
+
+@pytest.fixture
+def source(folder):
+    return folder / "source.gguf"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.gguf"
+
+
+def test_a_calibrated_file_is_closer_at_the_same_size(folder, source, out):
+    found = llm.quantize_file(source, out, "Q4_0", calibrate=folder / "text.txt")
+    assert out.stat().st_size == (folder / "plain.gguf").stat().st_size
+    assert kl(source, out) < 0.5 * kl(source, folder / "plain.gguf")
+    assert found.kl == pytest.approx(kl(source, out), rel=0.35)
+    assert list(out.parent.iterdir()) == [out]
+
+
+def test_the_command_writes_its_own_text_and_prints_the_kl_last(folder, source, out, capsys):
+    assert (
+        main(
+            [
+                "quantize",
+                str(source),
+                str(out),
+                "--type",
+                "Q4_0",
+                "--calibrate",
+                "--calibration-tokens",
+                "4096",
+            ]
+        )
+        == 0
+    )
+    printed = capsys.readouterr()
+    assert 0 < float(printed.out.split()[-1]) < 0.3 and "not fitted: 512" in printed.out
+    assert "left" in printed.err
+    assert kl(source, out) < kl(source, folder / "plain.gguf")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ROWS)
+def test_every_architecture(folder, tmp_path, out, name):
+    source = write_stored(tmp_path / "model", name)
+    llm.quantize_file(source, plain := tmp_path / "plain.gguf", "Q4_0")
+    options = {"calibrate": folder / "text.txt", "calibration_tokens": 2048}
+    llm.quantize_file(source, out, size=plain.stat().st_size, **options)
+    assert out.stat().st_size <= plain.stat().st_size
+    assert kl(source, out) < 0.7 * kl(source, plain)
+
+
+def test_squared_gradients_predict_the_kl_of_a_small_error(source, tmp_path):
+    file, (model, _) = open_model(source), llm.load(source)
+    ids = np.random.default_rng(0).integers(3, 320, (4, 2, 256), np.int32)
+    with spool_in(tmp_path) as spool:
+        slopes = dict(squared_gradients(Layerwise(file, model.config, ids), spool, True, lambda _: None))
+    noise = np.random.default_rng(1).normal(0, 0.02, (8, 256, 64)).astype(np.float32)
+    noisy = model.with_hooks({"blk.0.ffn_out": lambda x: x + noise})
+    p, q = (np.asarray(own(ids.reshape(8, 256)), np.float64) for own in (model, noisy))
+    p, q = (x - np.log(np.exp(x).sum(-1, keepdims=True)) for x in (p, q))
+    found = slopes["blk.0.ffn_down.weight"]
+    assert (np.exp(p) * (p - q)).sum() == pytest.approx(found.by_row.sum() * 0.02**2 / 2, rel=0.1)
+    assert found.by_token.sum() == pytest.approx(found.by_row.sum(), rel=1e-3)
+
+
+def test_records_are_packed_whole_and_the_held_out_ones_are_others(source):
+    model, tokenizer = llm.load(source)
+    records = [{"q": f"cat {i} " * (1 + i % 5), "a": "Hello"} for i in range(90)]
+    fitted, held_out = tokens.from_data(
+        records, {"prompt": "q", "completion": "a"}, tokenizer, model.config, 10**5
+    )
+    texts = [tokenizer.decode(ids[ids >= 0]) for ids in (fitted, held_out)]
+    assert all(sum(f"\n{record['q']}\n" in own for own in texts) == 1 for record in records)
+    assert 0 < (held_out >= 0).sum() < (fitted >= 0).sum() / 6
+
+
+def test_size_and_types_by_hand(folder, source, out):
+    size = (folder / "plain.gguf").stat().st_size + 8000
+    patterns = {r"blk\.1\.ffn_down": "f16", "*ffn_down*": "Q4_0"}
+    llm.quantize_file(source, out, size=size, calibrate=folder / "text.txt", tensor_types=patterns)
+    types = types_in(out)
+    assert size - 1000 < out.stat().st_size <= size
+    assert (types["blk.0.ffn_down.weight"], types["blk.1.ffn_down.weight"]) == ("Q4_0", "F16")
+
+
+def test_size_gives_bits_to_the_matrix_that_matters(folder, tmp_path, out):
+    metadata, tensors = tiny_model(tied=False)
+    for name, gain in (("blk.0.ffn_down.weight", 0.02), ("blk.1.ffn_down.weight", 10)):
+        tensors[name] = Tensor.from_array(name, tensors[name].to_array() * np.float32(gain))
+    write_gguf(tmp_path / "source.gguf", metadata, tensors)
+    size = (folder / "plain.gguf").stat().st_size + 8000
+    llm.quantize_file(tmp_path / "source.gguf", out, size=size, calibrate=folder / "text.txt")
+    assert types_in(out)["blk.0.ffn_down.weight"] == "IQ4_NL" != types_in(out)["blk.1.ffn_down.weight"]
+
+
+def test_sizes():
+    sizes = ["80MB", "80 mb", "80M", "1.5GB", "2GiB", "500kB", 1234, "1234"]
+    assert list(map(parse_size, sizes)) == [8e7, 8e7, 8e7, 15e8, 2 << 30, 5e5, 1234, 1234]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"size": "1kB"}, "smallest file of this model is 0.07 MB"),
+        ({"size": "big"}, "such as 80MB"),
+        ({"size": -5}, "such as 80MB"),
+        ({"size": "1MB", "type": "Q4_0"}, "either it or `type`"),
+        ({"calibrate": True, "imatrix": "any"}, "give one of them"),
+        ({"calibrate": True, "calibration_tokens": 10**9}, "from 16 to 1,048,576"),
+        ({"calibrate": True, "columns": {"prompt": "q"}}, "`calibrate` gives none"),
+        ({"calibration_tokens": 100}, "no effect without `calibrate`"),
+        ({"calibrate": [{"text": "a"}]}, "too short|no token"),
+        ({"tensor_types": {"ffn_dwon": "Q8_0"}}, "matches no matrix.*ffn_down"),
+        ({"tensor_types": {"ffn_down": "IQ2_S"}}, "type is one of"),
+        (
+            {"tensor_types": {"ffn_down": "Q6_K"}},
+            "blk.0.ffn_down.weight: Q6_K needs rows of a multiple of 256",
+        ),
+    ],
+)
+def test_refusals(source, out, options, message):
+    with pytest.raises(ValueError, match=message):
+        llm.quantize_file(source, out, **options)
+    assert not list(out.parent.iterdir())
+
+
+def test_the_output_cannot_replace_the_text(folder, source):
+    with pytest.raises(ValueError, match="is an input"):
+        llm.quantize_file(source, folder / "text.txt", calibrate=folder / "text.txt")
+
+
+def test_a_nan_is_traced_to_its_tensor(folder, tmp_path, out):
+    metadata, tensors = tiny_model(tied=False)
+    name = "blk.1.ffn_up.weight"
+    tensors[name] = Tensor.from_array(name, np.full(tensors[name].shape, np.nan, np.float32))
+    write_gguf(tmp_path / "source.gguf", metadata, tensors)
+    with pytest.raises(ValueError, match=f"{name} holds NaN"):
+        llm.quantize_file(tmp_path / "source.gguf", out, calibrate=folder / "text.txt")
+
+
+def test_a_q8_0_source_is_taken_with_a_warning(tmp_path, out):
+    source = write_tiny_model(tmp_path / "source.gguf", type="Q8_0")
+    with pytest.warns(UserWarning, match="15 of the tensors .* already Q8_0"):
+        llm.quantize_file(source, out, "Q5_0")
+    for old, new in zip(*(gguf.GGUFReader(path).tensors for path in (source, out)), strict=True):
+        old, new = (gguf.dequantize(t.data, t.tensor_type) for t in (old, new))
+        assert np.linalg.norm(new - old) < 0.05 * np.linalg.norm(old)
+
+
+def test_merging_keeps_an_update_at_the_size_of_the_base(folder, tmp_path, out):
+    base = folder / "plain.gguf"
+    adapter = random_adapter(llm.load(base)[0], scale=0.05)
+    with pytest.warns(UserWarning, match="add `calibrate`"):
+        llm.merge(base, adapter, tmp_path / "rounded.gguf", "Q4_0")
+    merged = llm.merge(base, adapter, out, calibrate=folder / "text.txt")
+    assert types_in(out) == types_in(base)
+    assert kl(base, out, adapter) < 0.7 * kl(base, tmp_path / "rounded.gguf", adapter)
+    assert merged.comparison.kl > 0 and merged.survived > 0.5
+
+
+def write_imatrix(path, entries):
+    if path.suffix == ".dat":
+        parts = [
+            struct.pack(f"<i{len(name)}sii", len(name), name.encode(), 3, sums.size) + sums.tobytes()
+            for name, sums in entries.items()
+        ]
+        path.write_bytes(struct.pack("<i", len(parts)) + b"".join(parts))
+    else:
+        tensors = [Tensor.from_array(f"{name}.in_sum2", sums) for name, sums in entries.items()]
+        write_gguf(path, {"general.type": "imatrix"}, tensors)
+    return path
+
+
+@pytest.mark.parametrize("suffix", ["gguf", "dat"])
+def test_an_importance_matrix_protects_its_heavy_columns(folder, source, tmp_path, out, suffix):
+    sums, name = np.where(np.arange(64) % 32 == 5, 1e4, 1).astype(np.float32), "blk.1.attn_k.weight"
+    imatrix = write_imatrix(tmp_path / f"imatrix.{suffix}", {"blk.1.attn_qkv.weight": sums})
+    with pytest.warns(UserWarning, match="no entry for 11 matrices"):
+        llm.quantize_file(source, out, "Q4_0", imatrix=imatrix)
+    w, errors = open_model(source).tensors[name].to_array(), []
+    for path in (out, folder / "plain.gguf"):
+        (tensor,) = (t for t in gguf.GGUFReader(path).tensors if t.name == name)
+        errors.append(np.abs(gguf.dequantize(tensor.data, tensor.tensor_type) - w)[:, 5::32].mean())
+    assert errors[0] < 0.3 * errors[1]
+
+
+def test_wrong_importance_matrices(folder, source, tmp_path, out):
+    ones = np.ones(64, np.float32)
+    whole = write_imatrix(tmp_path / "whole.dat", {"blk.0.attn_q.weight": ones})
+    (tmp_path / "cut.dat").write_bytes(whole.read_bytes()[:-1])
+    assert read_imatrix(whole)["blk.0.attn_q.weight"].tolist() == ones.tolist()
+    for path, message in [
+        (tmp_path / "cut.dat", "truncated"),
+        (folder / "text.txt", "no importance matrix"),
+        (source, "GGUF file, but no importance matrix"),
+        (write_imatrix(tmp_path / "a.gguf", {"blk.0.attn_q.weight": ones[:32]}), "another model.*32 values"),
+        (write_imatrix(tmp_path / "b.gguf", {"other": ones}), "another model.*no entry"),
+        (write_imatrix(tmp_path / "c.gguf", {"blk.0.attn_q.weight": ones * np.nan}), "damaged"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            llm.quantize_file(source, out, imatrix=path)

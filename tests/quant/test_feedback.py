@@ -1,0 +1,105 @@
+"""Rounding for a matrix's outputs. The gguf package decodes what is written."""
+
+import gguf
+import numpy as np
+import pytest
+
+from tljax.llm.compress.calibration.objective import Evidence, fit, hessian_of
+from tljax.quant.quantizer import encode
+from tljax.quant.quantizer.feedback import Fitter
+from tljax.quant.quantizer.schemes import SCHEMES
+
+K = 512
+RANDOM = np.random.default_rng(0)
+W = RANDOM.standard_normal((24, K), np.float32)
+# A few strong directions and unequal channels, as a model's activations have.
+MIXING = (RANDOM.standard_normal((K, K)) / np.arange(1, K + 1)[:, None] * RANDOM.lognormal(size=K)).astype(
+    "f"
+)
+FITTED, UNSEEN = RANDOM.standard_normal((2, 4096, K), np.float32) @ MIXING
+
+
+def decoded(data, type):
+    return gguf.dequantize(data, gguf.GGMLQuantizationType[type])
+
+
+def output_error(data, type, x=UNSEEN, w=W):
+    return np.square(x @ (decoded(data, type) - w).T, dtype=np.float64).sum()
+
+
+def evidence(x, **others):
+    return Evidence(x, np.ones(len(x), np.float32), **others)
+
+
+@pytest.mark.parametrize("type", SCHEMES)
+def test_every_format_is_much_closer_on_unseen_inputs(type):
+    fitted = Fitter(hessian_of(evidence(FITTED)), type).encode(W)
+    assert output_error(fitted, type) < 0.25 * output_error(encode(W, type), type)
+
+
+@pytest.mark.parametrize("type", SCHEMES)
+def test_weights_for_the_columns_lower_the_weighted_error(type):
+    importance = np.square(FITTED).mean(0)
+    errors = [
+        np.square(decoded(data, type) - W).sum(0) @ importance
+        for data in (Fitter(importance, type).encode(W), encode(W, type))
+    ]
+    assert errors[0] < 0.85 * errors[1]
+
+
+def test_solving_and_costs_agree_with_numpy():
+    hessian = hessian_of(evidence(FITTED))
+    fitter, exact = Fitter(hessian, "Q4_K"), hessian.astype(np.float64)
+    solved = np.linalg.solve(exact, W.T).T
+    np.testing.assert_allclose(fitter.solve(W), solved, atol=1e-3 * np.abs(solved).max())
+    costs = np.einsum("nk,kj,nj->n", W, exact, W) / exact.diagonal().mean()
+    np.testing.assert_allclose(fitter.cost(W), costs, rtol=1e-3)
+
+
+@pytest.mark.parametrize("rows", [24, 300])  # The two ways to sum the drift.
+def test_a_matrix_makes_up_for_an_error_in_its_inputs(rows):
+    w = np.resize(W, (rows, K))
+    data = fit(w, "Q8_0", evidence(0.9 * FITTED, original=FITTED))
+    missed = [np.linalg.norm(0.9 * UNSEEN @ own.T - UNSEEN @ w.T) for own in (decoded(data, "Q8_0"), w)]
+    assert missed[0] < 0.5 * missed[1]
+
+
+def test_a_matrix_adds_what_the_residual_stream_lacks():
+    data = fit(W, "Q8_0", evidence(FITTED, original=FITTED, missing=0.1 * FITTED @ W.T))
+    assert output_error(data, "Q8_0", w=1.1 * W) < 0.25 * output_error(encode(W, "Q8_0"), "Q8_0", w=1.1 * W)
+
+
+POOR = {
+    "no tokens": FITTED[:0],
+    "one token": FITTED[:1],
+    "one token many times": FITTED[[0] * 4096],
+    "zeros": 0 * FITTED[:64],
+    "dead channels": FITTED * (np.arange(K) % 3 > 0),
+    "one live channel": FITTED * (np.arange(K) == 7),
+    "overflow": FITTED[:64] * np.float32(1e25),
+}
+
+
+@pytest.mark.parametrize("type", ["Q4_0", "Q2_K", "IQ4_XS"])
+@pytest.mark.parametrize("name", POOR)
+def test_poor_evidence_is_never_worse_than_plain_rounding(name, type):
+    x = POOR[name].astype(np.float32)
+    data, plain = fit(W, type, evidence(x)), encode(W, type)
+    seen = x.astype(np.float64) if x.any() and name != "overflow" else np.eye(K)
+    assert output_error(data, type, seen) <= output_error(plain, type, seen)
+    assert np.abs(decoded(data, type) - W).mean() < 1.5 * np.abs(decoded(plain, type) - W).mean()
+
+
+def test_a_hessian_that_cannot_be_factored_falls_back_to_its_diagonal(monkeypatch):
+    broken = np.ones((K, K), np.float32) * 2 - np.eye(K, dtype=np.float32)
+    monkeypatch.setattr("tljax.llm.compress.calibration.objective.hessian_of", lambda *_: broken)
+    data = fit(W, "Q4_K", evidence(FITTED, original=FITTED))
+    assert output_error(data, "Q4_K", np.eye(K)) <= output_error(encode(W, "Q4_K"), "Q4_K", np.eye(K))
+
+
+@pytest.mark.parametrize("type", ["Q4_0", "Q4_1", "Q4_K", "Q6_K"])
+def test_zeros_stay_zeros_and_bad_weights_are_refused(type):
+    w = W * (np.arange(24) % 2)[:, None].astype(np.float32)
+    assert not decoded(fit(w, type, evidence(FITTED)), type)[::2].any()
+    with pytest.raises(ValueError, match="NaN or infinity"):
+        fit(np.where(W > 3, np.nan, W), type, evidence(FITTED))

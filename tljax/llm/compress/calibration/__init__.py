@@ -1,0 +1,1 @@
+"""Fitting quantized weights to what a model computes on some tokens, one layer at a time."""

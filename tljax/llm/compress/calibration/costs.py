@@ -1,0 +1,47 @@
+"""An estimate of the KL that each type would add to the model, tensor by tensor."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from tljax.llm.compress.calibration.gradients import Slopes
+from tljax.llm.compress.calibration.objective import Evidence, hessian_of, tempered
+from tljax.llm.files import Tensor
+from tljax.llm.files.values import decoded, naming, stored_rows
+from tljax.quant.quantizer import encode
+from tljax.quant.quantizer.feedback import conditional_weights
+
+_SAMPLED_ROWS = 48
+_SAMPLED_EXPERTS = 4
+
+
+def type_costs(tensor: Tensor, types: Sequence[str], slopes: Slopes) -> np.ndarray:
+    """Squared rounding errors, times their rows' squared gradients and what their columns' inputs are worth.
+
+    The result is twice the KL, summed over the tokens. Rows are sampled as often as they count.
+    """
+    stored, random = stored_rows(tensor), np.random.default_rng(0)
+    by_row = np.nan_to_num(slopes.by_row.astype(np.float64), posinf=0)
+    costs, total = np.zeros(len(types)), by_row.sum()
+    if not total:
+        return costs
+    drawn = random.choice(len(stored), _SAMPLED_EXPERTS, p=by_row.sum(1) / total)
+    for matrix, count in Counter(drawn.tolist()).items():
+        rows = random.choice(by_row.shape[1], _SAMPLED_ROWS, p=by_row[matrix] / by_row[matrix].sum())
+        w, columns = (
+            decoded(stored[matrix, rows], tensor.type),
+            _column_weights(slopes, matrix, tensor.shape[-1]),
+        )
+        with naming(tensor.name):
+            errors = [np.square(decoded(encode(w, type), type) - w).mean(0) @ columns for type in types]
+        costs += np.array(errors) * total * count / _SAMPLED_EXPERTS
+    return costs
+
+
+def _column_weights(slopes: Slopes, matrix: int, k: int) -> np.ndarray:
+    if slopes.x is None:
+        return np.full(k, 1 / k)
+    evidence = Evidence(slopes.x, tempered(slopes.by_token))
+    evidence = evidence if slopes.experts is None else evidence.of_expert(slopes.experts, matrix)
+    return conditional_weights(hessian_of(evidence)) / evidence.weights.sum()

@@ -1,0 +1,170 @@
+"""How much the model's predictions depend on each matrix's outputs, by token and by row.
+
+The labels are drawn from the model's own predictions, so that squared gradients are the KL's curvature.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from tljax import ops
+from tljax.llm.compress.calibration.layerwise import Flow, Layerwise, by_token, hook
+from tljax.llm.compress.spool import Spool
+from tljax.llm.model.block import Block
+from tljax.llm.model.head import ROWS
+from tljax.llm.model.scope import Call, Inputs
+from tljax.llm.model.transformer import Model
+from tljax.quant import QTensor
+
+
+class Slopes(NamedTuple):
+    """Squared gradients of a matrix's outputs, summed two ways, and what the matrix was given."""
+
+    by_token: np.ndarray  # [tokens], or [choices] for experts
+    by_row: np.ndarray  # [matrices, n]
+    x: np.ndarray | None  # [tokens or choices, k]
+    experts: np.ndarray | None  # like `by_token`
+
+
+@dataclass
+class Survey:
+    """What the fit needs of the gradients."""
+
+    by_token: dict[str, np.ndarray] = field(default_factory=dict)
+    head: Slopes | None = None
+    embedding: Slopes | None = None
+
+    def add(self, name: str, slopes: Slopes) -> None:
+        """In the order of `squared_gradients`."""
+        self.by_token.setdefault(name, slopes.by_token)
+        if self.head is None:
+            self.head = slopes
+        elif name == "token_embd.weight":
+            self.embedding = slopes
+
+
+def squared_gradients(
+    run: Layerwise, spool: Spool, with_inputs: bool, advance: Callable[[float], object]
+) -> Iterator[tuple[str, Slopes]]:
+    """Each matrix by name, last to first. A tied embedding comes twice. `advance` is told of each layer."""
+    flows = run.embedded()
+    for layer in range(run.config.layers):
+        weights = run.read(run.tensors(layer))
+        for batch, flow in enumerate(flows):
+            spool[layer, batch] = np.asarray(flow.x).astype(jnp.bfloat16)
+            flows[batch], _ = run.step(layer, weights, batch, flow)
+        advance(1 / 3)
+    # From here on a flow holds the gradients of the stream, and of the shared keys and values.
+    shared = [flow.shared for flow in flows]
+    flows, slopes = _through_head(run, flows)
+    yield head_name(run.model), slopes
+    for layer in reversed(range(run.config.layers)):
+        block, weights = run.config.blocks[layer], run.read(run.tensors(layer))
+        stems = tuple(name.removesuffix(".weight") for name, w in weights.items() if isinstance(w, QTensor))
+        sites = [f"{stem}.{end}" for stem in stems for end in ("out", "experts", "in")[: 2 + with_inputs]]
+        found = []
+        for batch, (g, g_shared) in enumerate(flows):
+            before = Flow(jnp.asarray(spool[layer, batch].astype(np.float32)), shared[batch])
+            inputs = run.inputs(layer, weights, batch, before)
+            g, g_read, *own = _backward(
+                block, Call(run.mode, frozenset(sites)), before.x, inputs, g, g_shared.get(layer)
+            )
+            if (source := block.mixer.source) is not None:
+                g_shared[source] = (
+                    jax.tree.map(jnp.add, g_shared[source], g_read) if source in g_shared else g_read
+                )
+            flows[batch] = Flow(jax.block_until_ready(g), g_shared)
+            found.append(own)
+        for stem in stems:
+            yield f"blk.{layer}.{stem}.weight", _gathered(stem, found)
+        advance(2 / 3)
+    yield "token_embd.weight", _of_embedding(run, by_token(flow.x for flow in flows))
+
+
+def head_name(model: Model) -> str:
+    return "token_embd.weight" if model.head is None else "output.weight"
+
+
+def _gathered(stem: str, found: list[Any]) -> Slopes:
+    tokens, rows, seen = zip(*found, strict=True)
+    weights = by_token(own[stem] for own in tokens)
+    x, experts = (
+        by_token(own[site] for own in seen) if site in seen[0] else None
+        for site in (f"{stem}.in", f"{stem}.experts")
+    )
+    return Slopes(
+        weights.ravel(),
+        np.sum([own[stem] for own in rows], 0),
+        None if x is None else x.reshape(-1, x.shape[-1]),
+        None if experts is None else experts.ravel(),
+    )
+
+
+def _of_embedding(run: Layerwise, g: np.ndarray) -> Slopes:
+    """A row's error goes straight into the stream, as if through a matrix whose inputs were the gradients."""
+    g = g[run.real] * np.float32(run.config.embedding_scale)
+    sizes = np.einsum("tk,tk->t", g, g)
+    by_row = np.bincount(run.batches.ravel()[run.real], sizes, run.config.vocab_size)
+    return Slopes(sizes, by_row[None], None, None)
+
+
+def _through_head(run: Layerwise, flows: list[Flow]) -> tuple[list[Flow], Slopes]:
+    keys = jax.random.split(jax.random.key(0), len(flows))
+    found = [
+        jax.block_until_ready(_head_backward(run.model, flow.x, ids >= 0, key))
+        for flow, ids, key in zip(flows, run.batches, keys, strict=True)
+    ]
+    g, normed, by_row = zip(*found, strict=True)
+    slopes = Slopes(run.real.astype(np.float32), np.sum(by_row, 0)[None], by_token(normed), None)
+    return [Flow(own, {}) for own in g], slopes
+
+
+@jax.jit
+def _head_backward(model: Model, x: Array, real: Array, key: Array) -> tuple[Array, Array, Array]:
+    def visit(by_row: Array, chunk: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        x, real, chance = chunk
+        logits, pull_back = jax.vjp(model.logits, x)
+        p = jax.nn.softmax(logits)
+        totals = jnp.cumsum(p, -1)
+        labels = (totals < chance * totals[:, -1:]).sum(-1)
+        g = jnp.where(real, p - jax.nn.one_hot(labels, p.shape[-1]), 0)
+        return by_row + jnp.where(real, p * (1 - p), 0).sum(0) * model.config.logit_scale**2, pull_back(g)[0]
+
+    rows = np.gcd(ROWS, real.size)
+    chunks = [
+        own.reshape(real.size // rows, rows, -1) for own in (x, real, jax.random.uniform(key, real.shape))
+    ]
+    by_row, g = lax.scan(visit, jnp.zeros(model.config.vocab_size, jnp.float32), tuple(chunks))
+    return g.reshape(x.shape), ops.rms_norm(x, model.norm, model.config.norm_eps), by_row
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _backward(block: Block, call: Call, x: Array, inputs: Inputs, g: Array, g_state: Any) -> Any:
+    """The gradients of x and of the keys and values that were read, both sums of squares, and the inputs."""
+
+    def run(x: Array, shared: Any, nudges: dict[str, Array]) -> Any:
+        hooks = {site: hook(site, jnp.add, nudge)[site] for site, nudge in nudges.items()}
+        x, state, seen = block(call, x, inputs._replace(shared=shared, hooks=hooks), None)
+        return (x, None if g_state is None else state), seen
+
+    shapes = jax.eval_shape(run, x, inputs.shared, {})[1]
+    nudges = {site: jnp.zeros_like(own) for site, own in shapes.items() if site.endswith(".out")}
+    _, pull_back, seen = jax.vjp(run, x, inputs.shared, nudges, has_aux=True)
+    g, g_read, slopes = pull_back((g, g_state))
+    by_token, by_row = {}, {}
+    for site, slope in slopes.items():
+        stem, squares = site.removesuffix(".out"), jnp.square(slope)
+        by_token[stem], squares = squares.sum(-1), squares.reshape(-1, slope.shape[-1])
+        if (experts := seen.get(f"{stem}.experts")) is None:
+            by_row[stem] = squares.sum(0, keepdims=True)
+        else:
+            by_row[stem] = jax.ops.segment_sum(
+                squares, experts.ravel(), inputs.weights[f"{stem}.weight"].shape[0]
+            )
+    return g, g_read, by_token, by_row, {site: own for site, own in seen.items() if site not in slopes}

@@ -1,0 +1,119 @@
+"""What one matrix is fitted to, and the fit."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tljax.llm.files.values import decoded
+from tljax.quant.formats import FORMATS
+from tljax.quant.quantizer import encode
+from tljax.quant.quantizer.feedback import Fitter
+
+# These were chosen by the KL on other text.
+# Damping adds a share of each input's own square, and of the median square for each input a token.
+_OWN_DAMPING, _SCARCITY_DAMPING = 0.2, 2.5
+# How far the weights move towards those that would undo the earlier matrices' errors on these tokens.
+_CORRECTION = 0.65
+_TEMPERING = 0.7
+_MOST_AT_ONCE = 1 << 24
+_TOKENS_AT_ONCE = 4096
+
+
+class Evidence(NamedTuple):
+    """A matrix's inputs [tokens, k] in the model so far and in the original, and each token's weight."""
+
+    x: np.ndarray
+    weights: np.ndarray
+    original: np.ndarray | None = None
+    missing: np.ndarray | None = (
+        None  # [tokens, n], what the residual stream lacks where the matrix adds to it
+    )
+    tokens: np.ndarray | None = None  # the rows of `x` and `original` that it meets, if not all
+
+    def of_expert(self, experts: np.ndarray, expert: int) -> "Evidence":
+        """From that of a stack, whose `weights` are by choice and whose inputs are by choice or by token."""
+        choices = np.flatnonzero(experts.ravel() == expert)
+        return self._replace(weights=self.weights[choices], tokens=choices // (experts.size // len(self.x)))
+
+    def pieces(self) -> Iterator[tuple[slice, np.ndarray | slice, np.ndarray]]:
+        for first in range(0, len(self.weights), _TOKENS_AT_ONCE):
+            part = slice(first, first + _TOKENS_AT_ONCE)
+            yield part, part if self.tokens is None else self.tokens[part], np.sqrt(self.weights[part, None])
+
+
+def tempered(squared_gradients: np.ndarray) -> np.ndarray:
+    """Token weights. One drawn label makes a noisy estimate, which a few tokens would dominate."""
+    weights = np.nan_to_num(squared_gradients.astype(np.float64), posinf=0)
+    weights = np.where(weights > 0, weights**_TEMPERING, 0)
+    return (weights / (weights.max(initial=0) or 1)).astype(np.float32)
+
+
+def hessian_of(evidence: Evidence, least_damping: float = 0.0) -> np.ndarray:
+    """Positive definite, and nearer to a diagonal the fewer tokens there are."""
+    k = evidence.x.shape[-1]
+    hessian, sizes = np.zeros((k, k), np.float32), [np.zeros(0)]
+    for _, tokens, roots in evidence.pieces():
+        x = evidence.x[tokens] * roots
+        with np.errstate(all="ignore"):
+            hessian += x.T @ x
+        sizes.append(roots[:, 0] ** 2)
+    weights, diagonal = np.concatenate(sizes).astype(np.float64), hessian.diagonal().copy()
+    if not 1e-30 < diagonal.mean() < np.inf:
+        return np.eye(k, dtype=np.float32)
+    tokens = weights.sum() ** 2 / np.square(weights).sum()
+    scarcity = _SCARCITY_DAMPING * k / tokens
+    typical = max(np.median(diagonal), 1e-3 * diagonal.mean())
+    hessian[np.diag_indices(k)] += (
+        _OWN_DAMPING * diagonal + scarcity * typical + least_damping * diagonal.mean()
+    )
+    return hessian
+
+
+def fit(w: np.ndarray, type: str, evidence: Evidence, least_damping: float = 0.0) -> np.ndarray:
+    """The bytes [n, bytes a row] that best give the original's outputs. `w` may be in half precision."""
+    hessian = hessian_of(evidence, least_damping)
+    try:
+        fitter = Fitter(hessian, type)
+    except np.linalg.LinAlgError:
+        return fit_rows(w, type, Fitter(hessian.diagonal(), type))
+    del hessian
+    return fit_rows(w, type, fitter, None if evidence.original is None else _pull(evidence, len(w)))
+
+
+def fit_rows(
+    w: np.ndarray, type: str, fitter: Fitter, pull: Callable[[np.ndarray, slice], np.ndarray] | None = None
+) -> np.ndarray:
+    """A row that plain rounding serves better keeps that."""
+    out = np.empty((len(w), FORMATS[type].row_bytes(w.shape[1])), np.uint8)
+    step = max(_MOST_AT_ONCE // w.shape[1], 1)
+    for first in range(0, len(w), step):
+        rows = slice(first, first + step)
+        weights = w[rows].astype(np.float32)
+        plain = encode(weights, type)
+        aims = weights if pull is None else weights + _CORRECTION * fitter.solve(pull(weights, rows))
+        fitted = fitter.encode(aims)
+        with np.errstate(all="ignore"):
+            costs = [fitter.cost(decoded(own, type) - aims) for own in (fitted, plain)]
+            out[rows] = np.where((costs[0] < costs[1])[:, None], fitted, plain)
+    return out
+
+
+def _pull(evidence: Evidence, n: int) -> Callable[[np.ndarray, slice], np.ndarray]:
+    """For some rows, the error that their outputs have before any rounding, times the inputs."""
+    k, original, missing = evidence.x.shape[-1], evidence.original, evidence.missing
+    assert original is not None
+
+    def summed(errors: Callable[[np.ndarray, slice], np.ndarray], size: int) -> np.ndarray:
+        total = np.zeros((size, k), np.float32)
+        for part, tokens, roots in evidence.pieces():
+            x = evidence.x[tokens]
+            total += (errors(original[tokens] - x, part) * np.square(roots)).T @ x
+        return total
+
+    if missing is None and k < 2 * n:
+        drift = summed(lambda drift, _: drift, k)
+        return lambda w, rows: w @ drift
+    return lambda w, rows: summed(
+        lambda drift, part: drift @ w.T + (0 if missing is None else missing[part, rows]), len(w)
+    )

@@ -1,0 +1,145 @@
+"""Calibration from start to end: the tokens, the gradients, the fit, and a check of the written file."""
+
+import operator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from tljax._extras import require
+from tljax.llm.comparison import Comparison, compare_states
+from tljax.llm.compress.calibration import tokens
+from tljax.llm.compress.calibration.costs import type_costs
+from tljax.llm.compress.calibration.gradients import Survey, squared_gradients
+from tljax.llm.compress.calibration.layerwise import Layerwise
+from tljax.llm.compress.calibration.sequence import fitted_tensors
+from tljax.llm.compress.spool import Spool, spool_in
+from tljax.llm.compress.writing import converted
+from tljax.llm.data.fields import Columns
+from tljax.llm.data.sources import Source
+from tljax.llm.files import ModelFile, Tensor
+from tljax.llm.model.config import Config
+from tljax.llm.text import Tokenizer
+from tljax.quant.formats import FORMATS
+
+TOKENS = 8192
+_FEWEST_TOKENS, _MOST_TOKENS = 16, 1 << 20
+# Roughly how the time divides, for the estimate of what is left.
+_SHARES = {"sampling": 15, "gradients": 30, "fitting": 50, "checking": 5}
+
+
+@dataclass(frozen=True)
+class Request:
+    """`data` is None for text that the model writes itself."""
+
+    data: Source | None
+    count: int
+    columns: Columns | None
+
+    @classmethod
+    def of(cls, calibrate: bool | Source, count: int, columns: Columns | None) -> "Request":
+        if not _FEWEST_TOKENS <= operator.index(count) <= _MOST_TOKENS:
+            raise ValueError(
+                f"`calibration_tokens` must be from {_FEWEST_TOKENS} to {_MOST_TOKENS:,}, got {count:,}"
+            )
+        data = None if isinstance(calibrate, bool) else calibrate
+        if columns and data is None:
+            raise ValueError("`columns` names the fields of data, but `calibrate` gives none")
+        return cls(data, count, columns)
+
+
+def refuse_options(count: int, columns: Columns | None) -> None:
+    """For a run that does not calibrate."""
+    if count != TOKENS or columns:
+        raise ValueError(
+            f"{'`columns`' if columns else '`calibration_tokens`'} has no effect without `calibrate`"
+        )
+
+
+class Calibration:
+    """Its steps are taken in the order that they stand here."""
+
+    def __init__(
+        self,
+        file: ModelFile,
+        config: Config,
+        request: Request,
+        spool: Spool,
+        report: Callable[[str, float], object],
+    ) -> None:
+        self._file, self._config, self._spool, self._report = file, config, spool, report
+        tokenizer = Tokenizer.from_file(file)
+        if request.data is None:
+            self._tokens = tokens.sampled(
+                file, tokenizer, config, request.count, lambda share: report("sampling", share)
+            )
+        else:
+            self._tokens = tokens.from_data(request.data, request.columns, tokenizer, config, request.count)
+        self._survey = Survey()
+
+    def survey(self, options: Mapping[str, Sequence[str]]) -> dict[str, dict[str, float]]:
+        """Take the gradients, and estimate the KL that each of the types in `options` would add."""
+        run, costs = Layerwise(self._file, self._config, self._tokens.fitted), {}
+        for name, slopes in squared_gradients(run, self._spool, bool(options), self._by_layer("gradients")):
+            self._survey.add(name, slopes)
+            if name in options:
+                costs[name] = costs.get(name, 0) + type_costs(self._file.tensors[name], options[name], slopes)
+        return {name: dict(zip(options[name], own.tolist(), strict=True)) for name, own in costs.items()}
+
+    def fit(self, types: Mapping[str, str], copied: Collection[str] = ()) -> list[Tensor]:
+        """All the tensors in their `types`. Those that no token passes through are rounded plainly."""
+        wanted = {
+            name: type for name, type in types.items() if not FORMATS[type].is_float and name not in copied
+        }
+        run = Layerwise(self._file, self._config, self._tokens.fitted)
+        for name, data in fitted_tensors(run, wanted, self._survey, self._by_layer("fitting")):
+            self._spool[name] = data
+        return [
+            replace(tensor, type=types[name], read=lambda name=name: self._spool[name].ravel())  # type: ignore[misc]
+            if name in self._spool
+            else converted(tensor, types[name])
+            for name, tensor in self._file.tensors.items()
+        ]
+
+    def check(self, *others: ModelFile) -> tuple[Comparison, list[np.ndarray]]:
+        """On the held-out tokens, the first of `others` beside the original, and all their last states."""
+        activations, models, states = "int8" if jax.default_backend() == "cpu" else "f32", [], []
+        for file in (self._file, *others):
+            run = Layerwise(
+                file, self._config, self._tokens.held_out, "f32" if file is self._file else activations
+            )
+            models.append(run.model)
+            states.append(run.last_states())
+            self._report("checking", 1 / (1 + len(others)))
+        return Comparison.of([compare_states(*models[:2], *states[:2])]), states
+
+    def _by_layer(self, step: str) -> Callable[[float], object]:
+        return lambda layers: self._report(step, layers / self._config.layers)
+
+
+@contextmanager
+def calibrating(
+    file: ModelFile, config: Config, request: Request, out: Path, progress: bool
+) -> Iterator[Calibration]:
+    total = sum(_SHARES.values()) - _SHARES["sampling"] * (request.data is not None)
+    layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} so far, {remaining} left"
+    with (
+        spool_in(out.parent) as spool,
+        require("tqdm").tqdm(
+            total=total + 1e-6,
+            bar_format=layout,
+            smoothing=0,
+            leave=False,
+            disable=not progress,
+            desc="calibrating",
+        ) as bar,
+    ):
+
+        def report(step: str, share: float) -> None:
+            bar.set_description_str(f"calibrating, {step}", refresh=False)
+            bar.update(_SHARES[step] * share)
+
+        yield Calibration(file, config, request, spool, report)

@@ -1,0 +1,146 @@
+"""The tokens to calibrate on: a user's data, or text that the model writes itself."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from tljax.llm import data
+from tljax.llm.compress.calibration.openings import REQUESTS, STARTS
+from tljax.llm.compress.writing import converted
+from tljax.llm.data.fields import Columns
+from tljax.llm.data.sources import Source
+from tljax.llm.decoding import Decoder
+from tljax.llm.files import ModelFile
+from tljax.llm.files.loading import read_model
+from tljax.llm.model.config import Config
+from tljax.llm.model.sampling import Sampler
+from tljax.llm.model.tensors import model_slots
+from tljax.llm.text import Tokenizer
+from tljax.quant.formats import FORMATS
+
+WINDOW = 256
+_BATCH_TOKENS = 512
+_HELD_OUT = 8  # one token is held out for so many that are fitted
+_MOST_HELD_OUT = 2048
+# The model that writes the text has 8 bits a weight up to this many weights, and 4 beyond.
+_SMALL_MODEL = 2_500_000_000
+_CACHE_BYTES = 1 << 30
+_MOST_SEQUENCES = 48
+
+
+class Tokens(NamedTuple):
+    """Both are ids [batches, rows, length], padded on the right with -1."""
+
+    fitted: np.ndarray
+    held_out: np.ndarray
+
+
+def from_data(
+    source: Source, columns: Columns | None, tokenizer: Tokenizer, config: Config, count: int
+) -> Tokens:
+    """Up to `count` tokens, drawn from all over the data."""
+    examples = data.read(source, tokenizer, min(2 * WINDOW, config.context_length), columns)
+    if len(examples) < 2 and not examples.are_pairs:
+        (only,) = examples
+        if len(only.tokens) < 4:
+            raise ValueError(
+                f"{examples.name} is too short to calibrate on: it has {len(only.tokens)} tokens"
+            )
+        return _split(np.array_split(only.tokens, 2), count)
+    order = np.random.default_rng(0).permutation(len(examples))
+    shuffled = (side.tokens for i in order for side in (examples[i] if examples.are_pairs else [examples[i]]))
+    return _split(_up_to(shuffled, count + _held_out(count)), count)
+
+
+def sampled(
+    file: ModelFile, tokenizer: Tokenizer, config: Config, count: int, advance: Callable[[float], object]
+) -> Tokens:
+    """Plain texts and conversations, in turn. `advance` is told each share of the work."""
+    length = min(WINDOW, config.context_length)
+    windows = -(-count // length) + -(-_held_out(count) // length)
+    prompts = [_shortened(ids, length // 2) for ids in itertools.islice(_prompts(tokenizer), windows)]
+    model = read_model(_draft(file, config), config, "int8" if jax.default_backend() == "cpu" else "f32")
+    cache_bytes = sum(
+        x.size * x.dtype.itemsize for x in jax.tree.leaves(jax.eval_shape(lambda: model.init_cache(length)))
+    )
+    rounds = -(-windows // min(max(_CACHE_BYTES // cache_bytes, 1), _MOST_SEQUENCES))
+    rows, draw = -(-windows // rounds), jax.jit(Sampler.of(1.0, 0, 1.0, 0.0).draw)
+    texts: list[list[int]] = []
+    for first in range(0, windows, rows):
+        own = [list(prompts[(first + row) % windows]) for row in range(rows)]
+        decoder = Decoder(model, rows)
+        decoder.prefill([ids[:-1] for ids in own])
+        steps = length - min(map(len, own))
+        for step in range(steps):
+            logits = decoder.step([ids[-1] if len(ids) < length else -1 for ids in own])
+            drawn = draw(logits, jax.random.key(first * length + step)).tolist()
+            for ids, token in zip(own, drawn, strict=True):
+                ids += [token] * (len(ids) < length)
+            advance(1 / (steps * rounds))
+        texts += own
+    return _split([np.array(ids) for ids in texts[:windows]], count)
+
+
+def _prompts(tokenizer: Tokenizer) -> Iterator[list[int]]:
+    for start, request in zip(itertools.cycle(STARTS), itertools.cycle(REQUESTS)):
+        yield tokenizer.encode(start)
+        if tokenizer.has_chat_template:
+            yield tokenizer.encode_chat([{"role": "user", "content": request}])
+
+
+def _shortened(ids: list[int], most: int) -> list[int]:
+    """A template's own system prompt can be long. It lies in the middle."""
+    return ids if len(ids) <= most else ids[: most // 2] + ids[most // 2 - most :]
+
+
+def _draft(file: ModelFile, config: Config) -> ModelFile:
+    weights = sum(int(np.prod(tensor.shape)) for tensor in file.tensors.values())
+    type, tensors = "Q8_0" if weights <= _SMALL_MODEL else "Q4_0", dict(file.tensors)
+    for name, slot in model_slots(config, tensors).items():
+        tensor = tensors.get(name)
+        if tensor and slot.is_matrix and FORMATS[tensor.type].is_float and not tensor.shape[-1] % 32:
+            tensors[name] = converted(tensor, type)
+    return replace(file, tensors=tensors)
+
+
+def _held_out(count: int) -> int:
+    return min(count // _HELD_OUT, _MOST_HELD_OUT) or 1
+
+
+def _up_to(texts: Iterator[np.ndarray], count: int) -> list[np.ndarray]:
+    """The first texts that make `count` tokens, and at least two."""
+    taken, total = [], 0
+    for text in texts:
+        if total >= count and len(taken) > 1:
+            break
+        taken.append(text)
+        total += len(text)
+    return taken
+
+
+def _split(texts: Sequence[np.ndarray], count: int) -> Tokens:
+    """The last texts are held out."""
+    ends = np.cumsum([len(text) for text in texts])
+    share = count / (count + _held_out(count))
+    fitted = min(int(np.searchsorted(ends, min(count, share * ends[-1]))) + 1, len(texts) - 1)
+    length = max(map(len, texts))
+    return Tokens(_batched(texts[:fitted], length), _batched(texts[fitted:], length))
+
+
+def _batched(texts: Sequence[np.ndarray], length: int) -> np.ndarray:
+    """A text follows another in a row where there is room, so that little is padding."""
+    rows: list[list[int]] = []
+    for text in sorted(texts, key=len, reverse=True):
+        row = next((row for row in rows if len(row) + len(text) <= length), None)
+        if row is None:
+            rows.append(row := [])
+        row += text.tolist()
+    size = max(_BATCH_TOKENS // length, 1)
+    ids = np.full((len(rows) + -len(rows) % size, length), -1, np.int32)
+    for place, row in zip(ids, rows, strict=False):
+        place[: len(row)] = row
+    return ids.reshape(-1, size, length)
