@@ -22,7 +22,7 @@ from tljax.llm.files.control_vector import read_control_vector
 from tljax.llm.files.loading import read_model
 from tljax.llm.lora.options import Options
 from tljax.llm.model.low_rank import targets_among
-from tljax.quant.matmul import ACTIVATIONS
+from tljax.quant.matmul import ACTIVATIONS, fastest_activations
 
 _QUANTIZING = {"type", "size", "imatrix", "calibrate", "calibration_tokens"}
 _ARGUMENTS = {field.name for field in fields(Options)} | {"resume", "overwrite"} | _QUANTIZING
@@ -172,7 +172,7 @@ class OpenedModel:
         self._inputs = [self.file.path, *(expanded(path) for path, _ in adapters + vectors)]
 
     def load(self) -> Model:
-        activations = self._args.activations or ("int8" if jax.default_backend() == "cpu" else "f32")
+        activations = self._args.activations or fastest_activations()
         model = read_model(self.file, self.config, activations)
         say(f"kernel: {tljax.kernel_name()}, {activations} activations")
         model = functools.reduce(Model.with_adapter, jax.device_put(self._adapters), model)

@@ -62,6 +62,10 @@ def qmatmul_each(
     return _checked(x, tuple(weights), saturated(experts), activations == "int8", kernels.resolve(kernel))
 
 
+def fastest_activations() -> str:
+    return "int8" if jax.default_backend() == "cpu" else "f32"
+
+
 def check_activations(activations: str) -> None:
     if activations not in ACTIVATIONS:
         raise ValueError(f"activations must be one of {ACTIVATIONS}, got {activations!r}")

@@ -91,7 +91,10 @@ def test_every_architecture(folder, tmp_path, out, name):
     source = write_stored(tmp_path / "model", name)
     llm.quantize_file(source, plain := tmp_path / "plain.gguf", "Q4_0")
     options = {"calibrate": folder / "text.txt", "calibration_tokens": 2048}
-    llm.quantize_file(source, out, size=plain.stat().st_size, **options)
+    by_size = name in ("qwen35moe", "phi3")  # Each choice of types is another program to compile.
+    llm.quantize_file(
+        source, out, **({"size": plain.stat().st_size} if by_size else {"type": "Q4_0"}), **options
+    )
     assert out.stat().st_size <= plain.stat().st_size
     assert kl(source, out) < 0.7 * kl(source, plain)
 
@@ -196,13 +199,13 @@ def test_a_q8_0_source_is_taken_with_a_warning(tmp_path, out):
 
 def test_merging_keeps_an_update_at_the_size_of_the_base(folder, tmp_path, out):
     base = folder / "plain.gguf"
-    adapter = random_adapter(llm.load(base)[0], scale=0.05)
+    adapter = random_adapter(llm.load(base)[0], scale=0.2)
     with pytest.warns(UserWarning, match="add `calibrate`"):
-        llm.merge(base, adapter, tmp_path / "rounded.gguf", "Q4_0")
+        rounded = llm.merge(base, adapter, tmp_path / "rounded.gguf", "Q4_0")
     merged = llm.merge(base, adapter, out, calibrate=folder / "text.txt")
     assert types_in(out) == types_in(base)
     assert kl(base, out, adapter) < 0.7 * kl(base, tmp_path / "rounded.gguf", adapter)
-    assert merged.comparison.kl > 0 and merged.survived > 0.5
+    assert merged.comparison.kl > 0 and merged.survived > 0.9 > rounded.survived
 
 
 def write_imatrix(path, entries):

@@ -1,7 +1,9 @@
 """Arrays that wait on disk."""
 
+import os
 import tempfile
-from collections.abc import Hashable, Iterator
+import threading
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -11,22 +13,35 @@ import numpy as np
 
 class Spool:
     def __init__(self, stream: IO[bytes]) -> None:
-        self._stream = stream
+        self._stream, self._turn = stream, threading.Lock()
         self._places: dict[Hashable, tuple[int, tuple[int, ...], np.dtype]] = {}
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._places
 
     def __setitem__(self, key: Hashable, array: np.ndarray) -> None:
-        self._places[key] = self._stream.seek(0, 2), array.shape, array.dtype
-        self._stream.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        with self._turn:
+            start = self._stream.seek(0, os.SEEK_END)
+            self._stream.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+            self._places[key] = start, array.shape, array.dtype
 
     def __getitem__(self, key: Hashable) -> np.ndarray:
         start, shape, dtype = self._places[key]
         array = np.empty(shape, dtype)
-        self._stream.seek(start)
-        self._stream.readinto(array.reshape(-1).view(np.uint8))  # type: ignore[attr-defined]
+        with self._turn:
+            self._stream.seek(start)
+            self._stream.readinto(array.reshape(-1).view(np.uint8))  # type: ignore[attr-defined]
         return array
+
+    def once(self, compute: Callable[[], np.ndarray]) -> Callable[[], np.ndarray]:
+        """`compute`, whose result is kept here."""
+
+        def read() -> np.ndarray:
+            if compute not in self:
+                self[compute] = compute()
+            return self[compute]
+
+        return read
 
 
 @contextmanager

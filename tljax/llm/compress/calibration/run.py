@@ -1,12 +1,12 @@
 """Calibration from start to end: the tokens, the gradients, the fit, and a check of the written file."""
 
+import math
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import jax
 import numpy as np
 
 from tljax._extras import require
@@ -16,19 +16,24 @@ from tljax.llm.compress.calibration.costs import type_costs
 from tljax.llm.compress.calibration.gradients import Survey, squared_gradients
 from tljax.llm.compress.calibration.layerwise import Layerwise
 from tljax.llm.compress.calibration.sequence import fitted_tensors
+from tljax.llm.compress.mixes import is_quantizable
 from tljax.llm.compress.spool import Spool, spool_in
 from tljax.llm.compress.writing import converted
 from tljax.llm.data.fields import Columns
 from tljax.llm.data.sources import Source
 from tljax.llm.files import ModelFile, Tensor
 from tljax.llm.model.config import Config
+from tljax.llm.model.tensors import model_slots
 from tljax.llm.text import Tokenizer
 from tljax.quant.formats import FORMATS
+from tljax.quant.matmul import fastest_activations
 
 TOKENS = 8192
 _FEWEST_TOKENS, _MOST_TOKENS = 16, 1 << 20
+# The draft has 8 bits a weight up to this many weights, and 4 beyond.
+_SMALL_MODEL = 2_500_000_000
 # Roughly how the time divides, for the estimate of what is left.
-_SHARES = {"sampling": 15, "gradients": 30, "fitting": 50, "checking": 5}
+_SHARES = {"sampling": 15, "gradients": 23, "fitting": 57, "checking": 5}
 
 
 @dataclass(frozen=True)
@@ -71,10 +76,10 @@ class Calibration:
         report: Callable[[str, float], object],
     ) -> None:
         self._file, self._config, self._spool, self._report = file, config, spool, report
-        tokenizer = Tokenizer.from_file(file)
+        tokenizer, self._draft = Tokenizer.from_file(file), _draft(file, config, spool)
         if request.data is None:
             self._tokens = tokens.sampled(
-                file, tokenizer, config, request.count, lambda share: report("sampling", share)
+                self._draft, tokenizer, config, request.count, lambda share: report("sampling", share)
             )
         else:
             self._tokens = tokens.from_data(request.data, request.columns, tokenizer, config, request.count)
@@ -82,7 +87,8 @@ class Calibration:
 
     def survey(self, options: Mapping[str, Sequence[str]]) -> dict[str, dict[str, float]]:
         """Take the gradients, and estimate the KL that each of the types in `options` would add."""
-        run, costs = Layerwise(self._file, self._config, self._tokens.fitted), {}
+        run = Layerwise(self._draft, self._config, self._tokens.fitted, fastest_activations())
+        costs: dict[str, np.ndarray] = {}
         for name, slopes in squared_gradients(run, self._spool, bool(options), self._by_layer("gradients")):
             self._survey.add(name, slopes)
             if name in options:
@@ -106,7 +112,7 @@ class Calibration:
 
     def check(self, *others: ModelFile) -> tuple[Comparison, list[np.ndarray]]:
         """On the held-out tokens, the first of `others` beside the original, and all their last states."""
-        activations, models, states = "int8" if jax.default_backend() == "cpu" else "f32", [], []
+        activations, models, states = fastest_activations(), [], []
         for file in (self._file, *others):
             run = Layerwise(
                 file, self._config, self._tokens.held_out, "f32" if file is self._file else activations
@@ -118,6 +124,18 @@ class Calibration:
 
     def _by_layer(self, step: str) -> Callable[[float], object]:
         return lambda layers: self._report(step, layers / self._config.layers)
+
+
+def _draft(file: ModelFile, config: Config, spool: Spool) -> ModelFile:
+    """The model plainly rounded, which is close enough to write text and to give gradients, and faster."""
+    weights = sum(math.prod(tensor.shape) for tensor in file.tensors.values())
+    type, tensors = "Q8_0" if weights <= _SMALL_MODEL else "Q4_0", dict(file.tensors)
+    for name, slot in model_slots(config, tensors).items():
+        tensor = tensors.get(name)
+        is_float = tensor and slot.is_matrix and is_quantizable(tensor) and FORMATS[tensor.type].is_float
+        if tensor and is_float and tensor.shape[-1] % FORMATS[type].block_size == 0:
+            tensors[name] = replace(tensor, type=type, read=spool.once(converted(tensor, type).read))
+    return replace(file, tensors=tensors)
 
 
 @contextmanager

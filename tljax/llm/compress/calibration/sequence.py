@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -16,6 +15,7 @@ from tljax.llm.files import Tensor
 from tljax.llm.files.values import matrices_of, naming
 from tljax.llm.model.hooks import Hooks
 from tljax.quant import QTensor
+from tljax.quant.matmul import fastest_activations
 
 # The maps whose outputs are added to the residual stream, and the site of what was added before them.
 _WRITERS = {"attn_output": None, "ssm_out": None, "ffn_down": "attn_out"}
@@ -29,7 +29,7 @@ def fitted_tensors(
     advance: Callable[[float], object],
 ) -> Iterator[tuple[str, np.ndarray]]:
     """The bytes of the matrices that `types` names, if the tokens pass through them."""
-    rounded = run.with_activations("int8" if jax.default_backend() == "cpu" else "f32")
+    rounded = run.with_activations(fastest_activations())
     if _EMBEDDING in types:
         table = _embedding(run, types[_EMBEDDING], survey)
         rounded.model = replace(

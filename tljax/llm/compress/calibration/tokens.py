@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -10,7 +9,6 @@ import numpy as np
 
 from tljax.llm import data
 from tljax.llm.compress.calibration.openings import REQUESTS, STARTS
-from tljax.llm.compress.writing import converted
 from tljax.llm.data.fields import Columns
 from tljax.llm.data.sources import Source
 from tljax.llm.decoding import Decoder
@@ -18,16 +16,13 @@ from tljax.llm.files import ModelFile
 from tljax.llm.files.loading import read_model
 from tljax.llm.model.config import Config
 from tljax.llm.model.sampling import Sampler
-from tljax.llm.model.tensors import model_slots
 from tljax.llm.text import Tokenizer
-from tljax.quant.formats import FORMATS
+from tljax.quant.matmul import fastest_activations
 
 WINDOW = 256
 _BATCH_TOKENS = 512
 _HELD_OUT = 8  # one token is held out for so many that are fitted
 _MOST_HELD_OUT = 2048
-# The model that writes the text has 8 bits a weight up to this many weights, and 4 beyond.
-_SMALL_MODEL = 2_500_000_000
 _CACHE_BYTES = 1 << 30
 _MOST_SEQUENCES = 48
 
@@ -63,7 +58,7 @@ def sampled(
     length = min(WINDOW, config.context_length)
     windows = -(-count // length) + -(-_held_out(count) // length)
     prompts = [_shortened(ids, length // 2) for ids in itertools.islice(_prompts(tokenizer), windows)]
-    model = read_model(_draft(file, config), config, "int8" if jax.default_backend() == "cpu" else "f32")
+    model = read_model(file, config, fastest_activations())
     cache_bytes = sum(
         x.size * x.dtype.itemsize for x in jax.tree.leaves(jax.eval_shape(lambda: model.init_cache(length)))
     )
@@ -95,16 +90,6 @@ def _prompts(tokenizer: Tokenizer) -> Iterator[list[int]]:
 def _shortened(ids: list[int], most: int) -> list[int]:
     """A template's own system prompt can be long. It lies in the middle."""
     return ids if len(ids) <= most else ids[: most // 2] + ids[most // 2 - most :]
-
-
-def _draft(file: ModelFile, config: Config) -> ModelFile:
-    weights = sum(int(np.prod(tensor.shape)) for tensor in file.tensors.values())
-    type, tensors = "Q8_0" if weights <= _SMALL_MODEL else "Q4_0", dict(file.tensors)
-    for name, slot in model_slots(config, tensors).items():
-        tensor = tensors.get(name)
-        if tensor and slot.is_matrix and FORMATS[tensor.type].is_float and not tensor.shape[-1] % 32:
-            tensors[name] = converted(tensor, type)
-    return replace(file, tensors=tensors)
 
 
 def _held_out(count: int) -> int:
