@@ -123,7 +123,7 @@ def _calibrate(source: Path, out: Path, given: tokens.Tokens | None, **options: 
 def _small(folder: Path) -> Iterator[Row]:
     contest = Contest("135M", peers.model_file("135M", "F16"), folder, chunks=8)
     yield from contest.first("Q4_K_M", "<= 0.7")
-    for mix in ("Q4_0", "IQ4_NL"):
+    for mix in ("IQ4_NL", "Q4_0"):
         contest.calibrate(ours := folder / f"calibrated-{mix}.gguf", type=mix)
         yield from contest.beside(f"{mix}, calibrated", ours, PEER, contest.peer(mix), "<= 0.7")
     mixed = folder / "calibrated-Q4_K_M.gguf"

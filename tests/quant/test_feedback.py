@@ -4,7 +4,8 @@ import gguf
 import numpy as np
 import pytest
 
-from tljax.llm.compress.calibration.objective import Evidence, fit, hessian_of
+from tljax.llm.compress.calibration import objective
+from tljax.llm.compress.calibration.objective import Evidence, hessian_of
 from tljax.quant.quantizer import encode
 from tljax.quant.quantizer.feedback import Fitter
 from tljax.quant.quantizer.schemes import SCHEMES
@@ -25,6 +26,10 @@ def decoded(data, type):
 
 def output_error(data, type, x=UNSEEN, w=W):
     return np.square(x @ (decoded(data, type) - w).T, dtype=np.float64).sum()
+
+
+def fit(w, type, evidence):
+    return objective.fit([w], [type], evidence)[0]
 
 
 def evidence(x, **others):

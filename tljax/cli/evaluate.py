@@ -16,6 +16,7 @@ from tljax.cli.shared import (
 )
 from tljax.llm import data
 from tljax.llm.answering import MAX_LENGTH, Evaluation, answer_each
+from tljax.llm.files.disk import writing_to
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +49,10 @@ def run(args: argparse.Namespace) -> None:
     )
     say(with_flags(examples.summary()))
     answers = []
-    with args.output.open("w", encoding="utf-8") if args.output else contextlib.nullcontext() as stream:
+    with contextlib.ExitStack() as stack:
+        if stream := args.output:
+            stack.enter_context(writing_to(args.output))
+            stream = stack.enter_context(args.output.open("w", encoding="utf-8"))
         each = answer_each(opened.load(), opened.tokenizer, examples)
         for answer in require("tqdm").tqdm(each, total=len(examples), unit="example", leave=False):
             answers.append(answer)

@@ -43,7 +43,7 @@ class Comparison(NamedTuple):
             kl.std() / max(len(kl) - 1, 1) ** 0.5,
             *np.percentile(kl, [50, 99, 100]),
         )
-        return cls(*map(float, figures), tokens=len(kl))  # type: ignore[misc]
+        return cls(*map(float, figures), tokens=len(kl))  # type: ignore[arg-type, misc]
 
 
 def compare(

@@ -18,11 +18,10 @@ from tljax.llm.data.fields import Columns
 from tljax.llm.data.sources import Source
 from tljax.llm.files import ModelFile, Tensor, open_model
 from tljax.llm.files.adapter import read_adapter
-from tljax.llm.files.disk import check_downloaded
+from tljax.llm.files.disk import check_downloaded, check_writable
 from tljax.llm.files.header import MAGIC
 from tljax.llm.files.peft import check_finite
 from tljax.llm.files.values import decoded, naming, row_blocks, stored_rows
-from tljax.llm.files.writer import check_writable
 from tljax.llm.model.config import Config
 from tljax.llm.model.low_rank import Adapter, LowRank, check_adapter, targets_among
 from tljax.quant.formats import FORMATS
@@ -91,7 +90,6 @@ def merge(
         tuned = replace(file, tensors=file.tensors | exact)
         copied = [name for name, t in file.tensors.items() if types[name] == t.type and name not in updates]
         with calibrating(tuned, config, request, out, progress) as calibration:
-            calibration.survey({})
             write_model(out, file, file_type, calibration.fit(types, copied))
             comparison, (wanted, stored, base) = calibration.check(open_model(out), file)
         # The weights are free to differ where no token can tell, so the update is measured in its effect.

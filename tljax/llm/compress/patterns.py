@@ -14,7 +14,8 @@ from tljax.quant.quantizer import WRITABLE
 
 def types_by_pattern(patterns: Mapping[str, str], file: ModelFile) -> dict[str, str]:
     """As in llama-quantize, a pattern may match anywhere in a name, and the first that does so decides."""
-    matrices, types = [name for name, tensor in file.tensors.items() if is_quantizable(tensor)], {}
+    matrices = [name for name, tensor in file.tensors.items() if is_quantizable(tensor)]
+    types: dict[str, str] = {}
     for pattern, type in patterns.items():
         if str(type).upper() not in WRITABLE:
             raise ValueError(f"{pattern}={type}: a tensor's type is one of {', '.join(WRITABLE)}")

@@ -15,8 +15,8 @@ from tljax.llm.compress.writing import converted, is_part_of, refuse_inputs, wri
 from tljax.llm.data.fields import Columns
 from tljax.llm.data.sources import Source
 from tljax.llm.files import ModelFile, open_model
+from tljax.llm.files.disk import check_writable
 from tljax.llm.files.model_file import FLOAT_DTYPES
-from tljax.llm.files.writer import check_writable
 from tljax.llm.model.config import Config
 
 __all__ = ["quantize_file"]
@@ -87,9 +87,8 @@ def quantize_file(
     if not calibrates and not budget:
         write_rounded(types, mix.file_type, progress)
         return None
-    with calibrating(file, config, request, out, progress) as calibration:
-        costs = calibration.survey(budget.options if budget else {})
-        types = budget.spend(costs) if budget else types
+    with calibrating(file, config, request, out, progress, with_costs=bool(budget)) as calibration:
+        types = budget.spend(calibration.costs(budget.options)) if budget else types
         file_type = mixes.file_type_of(file, types) if budget else mix.file_type
         if imatrix is None:
             write_model(out, file, file_type, calibration.fit(types))

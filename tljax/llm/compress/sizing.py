@@ -34,7 +34,7 @@ def parse_size(size: int | str) -> int:
 class Budget:
     """The types that each tensor may have, in a file of at most `size` bytes."""
 
-    def __init__(self, file: ModelFile, config: Config, size: int, by_hand: Mapping[str, str]) -> None:
+    def __init__(self, file: ModelFile, config: Config, size: int, by_hand: dict[str, str]) -> None:
         self._file, self._size = file, size
         mixes = [tensor_types(MIXES[name], file, config) | by_hand for name in _MIXES_BY_SIZE]
         # What gradients do not reach, such as an embedding for each layer, has the types of a mix that fits.
@@ -57,7 +57,8 @@ class Budget:
 
     def spend(self, costs: Mapping[str, Mapping[str, float]]) -> dict[str, str]:
         """Take the step that saves the most KL for each byte, until none fits."""
-        types, steps = dict(self.smallest), []  # type: ignore[var-annotated]
+        types = dict(self.smallest)
+        steps: list[tuple[float, str, str, int]] = []
         left = self._size - self._size_with(types)
 
         def offer(name: str) -> None:

@@ -4,11 +4,13 @@ import os
 import tempfile
 import threading
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO
 
 import numpy as np
+
+from tljax.llm.files.disk import writing_to
 
 
 class Spool:
@@ -47,5 +49,10 @@ class Spool:
 @contextmanager
 def spool_in(folder: Path) -> Iterator[Spool]:
     """Its file has no name, so none is left however the process ends. /tmp may be memory, or too small."""
-    with tempfile.TemporaryFile(dir=folder) as stream:
-        yield Spool(stream)
+    with ExitStack() as stack:
+        try:
+            stream = stack.enter_context(tempfile.TemporaryFile(dir=folder))
+        except OSError as error:
+            raise type(error)(error.errno, error.strerror, str(folder)) from None
+        with writing_to(folder):
+            yield Spool(stream)

@@ -1,10 +1,13 @@
-"""Reading bytes and JSON from model files, with a message for each common way that they go wrong."""
+"""Reading and writing the bytes of files, with a message for each common way that they go wrong."""
 
 import json
 import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -51,6 +54,39 @@ def parse_json(path: Path, raw: bytes) -> dict[str, Any]:
 def read_json(path: Path) -> dict[str, Any]:
     """The object in a JSON file; empty when there is no such file."""
     return parse_json(path, read_whole(path)) if path.exists() else {}
+
+
+@contextmanager
+def writing_to(path: Path, *stand_ins: Path) -> Iterator[None]:
+    """Puts the user's name for a file on an error that has none, or that of a temporary file."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and (error.filename is None or Path(error.filename) in stand_ins):
+            raise type(error)(error.errno, error.strerror, str(path)) from None
+        raise
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A stream whose bytes appear at `path` only if all goes well."""
+    check_writable(path)
+    partial = path.with_name(f".{uuid.uuid4().hex[:12]}.partial")
+    try:
+        with writing_to(path, partial):
+            with partial.open("xb") as stream:
+                yield stream
+            partial.replace(path)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def check_writable(path: Path) -> None:
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
+    if path.exists() and not path.is_file():
+        raise ValueError(f"cannot write {path}: it exists and is not a regular file")
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tljax._extras import require
-from tljax.llm.files.disk import read_json
+from tljax.llm.files.disk import read_json, replacing
 from tljax.llm.files.model_file import ModelFile, Tensor, shown
 from tljax.llm.files.peft_layout import PeftLayout
 from tljax.llm.files.pretrained.names import is_skipped, without_prefix
@@ -89,8 +89,9 @@ def write_peft(folder: Path, adapter: Adapter, config: Config, targets: Targets,
         "target_modules": modules,
     } | ({"target_parameters": parameters} if parameters else {})
     folder.mkdir(exist_ok=True)
-    (folder / WEIGHTS).write_bytes(require("safetensors.numpy").save(arrays, {"format": "pt"}))
-    (folder / CONFIG).write_text(json.dumps(settings, indent=2) + "\n", "utf-8")
+    with replacing(folder / CONFIG) as described, replacing(folder / WEIGHTS) as weights:
+        weights.write(require("safetensors.numpy").save(arrays, {"format": "pt"}))
+        described.write(json.dumps(settings, indent=2).encode() + b"\n")
 
 
 def check_savable(adapter: Adapter) -> None:

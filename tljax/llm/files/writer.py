@@ -2,15 +2,14 @@
 
 import os
 import struct
-import uuid
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
 from tljax.llm.files import header
+from tljax.llm.files.disk import replacing
 from tljax.llm.files.model_file import Tensor
 from tljax.quant.formats import lookup
 
@@ -33,7 +32,7 @@ def write_gguf(
     if alignment < 1:
         raise ValueError(f"general.alignment must be positive, got {alignment}")
     head = _header(metadata, listed, alignment)
-    with _replacing(Path(path)) as stream:
+    with replacing(Path(path)) as stream:
         stream.write(head)
         stream.write(bytes(header.padding(len(head), alignment)))
         for tensor in listed:
@@ -46,25 +45,6 @@ def file_size(metadata: Mapping[str, Any], tensors: list[Tensor]) -> int:
     alignment = int(metadata.get("general.alignment", header.DEFAULT_ALIGNMENT))
     sizes = [len(_header(metadata, tensors, alignment)), *(tensor.nbytes for tensor in tensors)]
     return sum(size + header.padding(size, alignment) for size in sizes)
-
-
-def check_writable(path: Path) -> None:
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
-    if path.exists() and not path.is_file():
-        raise ValueError(f"cannot write {path}: it exists and is not a regular file")
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    check_writable(path)
-    partial = path.with_name(f".{uuid.uuid4().hex[:12]}.partial")
-    try:
-        with partial.open("xb") as stream:
-            yield stream
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _checked_bytes(tensor: Tensor) -> memoryview:

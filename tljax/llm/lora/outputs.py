@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from tljax.llm.files.adapter import check_replaceable
+from tljax.llm.files.disk import writing_to
 
 
 class Outputs:
@@ -64,7 +65,7 @@ class Outputs:
             stream.truncate(kept)
 
     def log(self, metrics: Mapping[str, Any]) -> None:
-        with self.metrics.open("a", encoding="utf-8") as stream:
+        with writing_to(self.metrics), self.metrics.open("a", encoding="utf-8") as stream:
             stream.write(json.dumps(metrics) + "\n")
 
     def _lock(self, stream: IO[bytes], shared: bool = False) -> None:

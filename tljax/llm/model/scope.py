@@ -86,9 +86,11 @@ class Scope:
         For calibration, each stored matrix has the unlisted sites STEM.in, STEM.experts and STEM.out.
         """
         stored = list(dict.fromkeys(map(self._stored_as, stems)))
+        for stem in stored:
+            x = self.site(f"{stem}.in", x)
+            if experts is not None:
+                experts = self.site(f"{stem}.experts", experts)
         outputs = project(self.call.mode, self.weights, self.inputs.updates, x, stored, experts)
-        read = {f"{stem}.{end}": v for stem in stored for end, v in (("in", x), ("experts", experts))}
-        self.seen |= {site: v for site, v in read.items() if site in self.call.recorded and v is not None}
         results = {stem: self.site(f"{stem}.out", y) for stem, y in zip(stored, outputs, strict=True)}
         for fused in {self._stored_as(stem) for stem in stems if self._stored_as(stem) != stem}:
             ends = np.cumsum(list(self._fusions[fused].values()))

@@ -6,17 +6,14 @@ and groups stay together, so that a scale is chosen for the values that are real
 
 import numpy as np
 
-from tljax._extras import require
 from tljax.quant.formats import lookup
+from tljax.quant.quantizer.factor import PANEL, Factor
 from tljax.quant.quantizer.lines import nearest_code, nonzero
 from tljax.quant.quantizer.packing import Blocks, write_fields
 from tljax.quant.quantizer.schemes import SCHEMES
 from tljax.quant.quantizer.screening import screen
 from tljax.quant.quantizer.search import unit_of
 from tljax.quant.quantizer.trials import GroupCost, Rounded, Units, round_group
-
-# Columns that take up all earlier errors in one matmul. It is a whole number of blocks in every format.
-_PANEL = 256
 
 
 class Fitter:
@@ -30,32 +27,26 @@ class Fitter:
         diagonal, size = hessian if hessian.ndim == 1 else hessian.diagonal(), self._scheme.group_size
         self._order = _falling_order(diagonal, self._format.block_size, size)
         self._scale = np.float32(1 / diagonal.mean())
-        if hessian.ndim == 1:
-            self._factor = np.sqrt(diagonal[self._order] * self._scale)
-            corners = [np.diag(part) for part in self._factor.reshape(-1, size)]
-        else:
-            self._factor = _lower_factor(hessian, self._order, self._scale)
-            corners = [self._factor[i : i + size, i : i + size].copy() for i in range(0, len(diagonal), size)]
-        self._costs = list(map(GroupCost, corners))
+        self._diagonal = diagonal[self._order] * self._scale
+        self._factor = None if hessian.ndim == 1 else Factor(_reordered(hessian, self._order, self._scale))
+        groups = [slice(first, first + size) for first in range(0, len(diagonal), size)]
+        self._costs = [
+            GroupCost(
+                self._factor.lower[own, own].copy() if self._factor else np.diag(self._diagonal[own] ** 0.5)
+            )
+            for own in groups
+        ]
 
     def solve(self, rows: np.ndarray) -> np.ndarray:
-        """`rows @ inverse(hessian)`, for a whole Hessian."""
-        solved = (rows.T[self._order] * self._scale).T
-        for transposed in (True, False):
-            solved = require("scipy.linalg").blas.strsm(
-                1.0, self._factor.T, solved, side=1, trans_a=transposed, overwrite_b=True
-            )
-        return solved.T[np.argsort(self._order)].T
+        """`rows @ inverse(hessian)`."""
+        columns = rows.T[self._order] * self._scale
+        solved = self._factor.solve(columns) if self._factor else columns / self._diagonal[:, None]
+        return solved[np.argsort(self._order)].T
 
     def cost(self, errors: np.ndarray) -> np.ndarray:
         """Of each row, in proportion."""
         columns = errors.T[self._order]
-        if self._factor.ndim == 1:
-            return np.square(self._factor) @ np.square(columns)
-        whitened = require("scipy.linalg").blas.strmm(
-            1.0, self._factor.T, columns.T, side=1, overwrite_b=True
-        )
-        return np.einsum("rk,rk->r", whitened, whitened)
+        return self._factor.squared_norms(columns) if self._factor else self._diagonal @ np.square(columns)
 
     def encode(self, rows: np.ndarray) -> np.ndarray:
         """The bytes [n, bytes a row] of float32 `rows` [n, k]."""
@@ -64,12 +55,12 @@ class Fitter:
         columns = rows.T[self._order]
         out = np.empty((k // self._format.block_size, n, self._format.block_bytes), np.uint8)
         with np.errstate(all="ignore"):
-            for first in range(0, k, _PANEL):
-                panel = slice(first, first + _PANEL)
+            for first in range(0, k, PANEL):
+                panel = slice(first, first + PANEL)
                 aims, inverse = columns[panel].copy(), None
-                if self._factor.ndim == 2:
-                    inverse = np.linalg.inv(self._factor[panel, panel])
-                    aims += inverse @ (self._factor[panel, :first] @ columns[:first])
+                if self._factor:
+                    inverse = self._factor.inverses[first]
+                    aims += inverse @ (self._factor.lower[panel, :first] @ columns[:first])
                 columns[panel] -= self._round_panel(first, aims, inverse, out)
         return out.swapaxes(0, 1).reshape(n, -1)
 
@@ -122,17 +113,17 @@ def conditional_weights(hessian: np.ndarray) -> np.ndarray:
     """About what each column's squared error costs, once later columns have made up for it."""
     order = np.argsort(-hessian.diagonal(), kind="stable")
     try:
-        return np.square(_lower_factor(hessian, order, np.float32(1)).diagonal())[np.argsort(order)]
+        factor = Factor(_reordered(hessian, order, np.float32(1)))
     except np.linalg.LinAlgError:
         return hessian.diagonal()
+    return np.square(factor.lower.diagonal())[np.argsort(order)]
 
 
-def _lower_factor(hessian: np.ndarray, order: np.ndarray, scale: np.float32) -> np.ndarray:
-    """The lower triangular L for which L.T @ L is the reordered matrix times `scale`."""
-    backwards = hessian.take(order[::-1], 0).take(order[::-1], 1)
-    backwards *= scale
-    factor = require("scipy.linalg").cholesky(backwards.T, lower=True, overwrite_a=True, check_finite=False)
-    return np.ascontiguousarray(factor.T[::-1, ::-1])
+def _reordered(hessian: np.ndarray, order: np.ndarray, scale: np.float32) -> np.ndarray:
+    result = np.empty_like(hessian)
+    for first in range(0, len(order), PANEL):
+        result[first : first + PANEL] = hessian[order[first : first + PANEL]].take(order, 1) * scale
+    return result
 
 
 def _falling_order(diagonal: np.ndarray, block: int, group: int) -> np.ndarray:

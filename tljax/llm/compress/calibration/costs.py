@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tljax.llm.compress.calibration.gradients import Slopes
-from tljax.llm.compress.calibration.objective import Evidence, hessian_of, tempered
+from tljax.llm.compress.calibration.objective import Evidence, hessian_of
 from tljax.llm.files import Tensor
 from tljax.llm.files.values import decoded, naming, stored_rows
 from tljax.quant.quantizer import encode
@@ -14,6 +14,7 @@ from tljax.quant.quantizer.feedback import conditional_weights
 
 _SAMPLED_ROWS = 48
 _SAMPLED_EXPERTS = 4
+_TEMPERING = 0.7
 
 
 def type_costs(tensor: Tensor, types: Sequence[str], slopes: Slopes) -> np.ndarray:
@@ -42,6 +43,12 @@ def type_costs(tensor: Tensor, types: Sequence[str], slopes: Slopes) -> np.ndarr
 def _column_weights(slopes: Slopes, matrix: int, k: int) -> np.ndarray:
     if slopes.x is None:
         return np.full(k, 1 / k)
-    evidence = Evidence(slopes.x, tempered(slopes.by_token))
+    evidence = Evidence(slopes.x, _tempered(slopes.by_token))
     evidence = evidence if slopes.experts is None else evidence.of_expert(slopes.experts, matrix)
     return conditional_weights(hessian_of(evidence)) / evidence.weights.sum()
+
+
+def _tempered(squared_gradients: np.ndarray) -> np.ndarray:
+    """Token weights. One drawn label makes a noisy estimate, which a few tokens would dominate."""
+    weights = np.nan_to_num(squared_gradients.astype(np.float64), posinf=0) ** _TEMPERING
+    return (weights / (weights.max(initial=0) or 1)).astype(np.float32)

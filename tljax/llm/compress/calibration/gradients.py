@@ -5,7 +5,6 @@ The labels are drawn from the model's own predictions, so that squared gradients
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from tljax import ops
+from tljax.llm.compress.calibration.drawing import drawn
 from tljax.llm.compress.calibration.layerwise import Flow, Layerwise, by_token, hook
 from tljax.llm.compress.spool import Spool
 from tljax.llm.model.block import Block
@@ -32,25 +32,8 @@ class Slopes(NamedTuple):
     experts: np.ndarray | None  # like `by_token`
 
 
-@dataclass
-class Survey:
-    """What the fit needs of the gradients."""
-
-    by_token: dict[str, np.ndarray] = field(default_factory=dict)
-    head: Slopes | None = None
-    embedding: Slopes | None = None
-
-    def add(self, name: str, slopes: Slopes) -> None:
-        """In the order of `squared_gradients`."""
-        self.by_token.setdefault(name, slopes.by_token)
-        if self.head is None:
-            self.head = slopes
-        elif name == "token_embd.weight":
-            self.embedding = slopes
-
-
 def squared_gradients(
-    run: Layerwise, spool: Spool, with_inputs: bool, advance: Callable[[float], object]
+    run: Layerwise, spool: Spool, advance: Callable[[float], object]
 ) -> Iterator[tuple[str, Slopes]]:
     """Each matrix by name, last to first. A tied embedding comes twice. `advance` is told of each layer."""
     flows = run.embedded()
@@ -63,11 +46,11 @@ def squared_gradients(
     # From here on a flow holds the gradients of the stream, and of the shared keys and values.
     shared = [flow.shared for flow in flows]
     flows, slopes = _through_head(run, flows)
-    yield head_name(run.model), slopes
+    yield "token_embd.weight" if run.model.head is None else "output.weight", slopes
     for layer in reversed(range(run.config.layers)):
         block, weights = run.config.blocks[layer], run.read(run.tensors(layer))
         stems = tuple(name.removesuffix(".weight") for name, w in weights.items() if isinstance(w, QTensor))
-        sites = [f"{stem}.{end}" for stem in stems for end in ("out", "experts", "in")[: 2 + with_inputs]]
+        sites = [f"{stem}.{end}" for stem in stems for end in ("out", "experts", "in")]
         found = []
         for batch, (g, g_shared) in enumerate(flows):
             before = Flow(jnp.asarray(spool[layer, batch].astype(np.float32)), shared[batch])
@@ -85,10 +68,6 @@ def squared_gradients(
             yield f"blk.{layer}.{stem}.weight", _gathered(stem, found)
         advance(2 / 3)
     yield "token_embd.weight", _of_embedding(run, by_token(flow.x for flow in flows))
-
-
-def head_name(model: Model) -> str:
-    return "token_embd.weight" if model.head is None else "output.weight"
 
 
 def _gathered(stem: str, found: list[Any]) -> Slopes:
@@ -127,18 +106,19 @@ def _through_head(run: Layerwise, flows: list[Flow]) -> tuple[list[Flow], Slopes
 
 @jax.jit
 def _head_backward(model: Model, x: Array, real: Array, key: Array) -> tuple[Array, Array, Array]:
-    def visit(by_row: Array, chunk: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+    def visit(by_row: Array, chunk: tuple[Array, ...]) -> tuple[Array, Array]:
         x, real, chance = chunk
         logits, pull_back = jax.vjp(model.logits, x)
         p = jax.nn.softmax(logits)
-        totals = jnp.cumsum(p, -1)
-        labels = (totals < chance * totals[:, -1:]).sum(-1)
+        labels = drawn(p, chance)
         g = jnp.where(real, p - jax.nn.one_hot(labels, p.shape[-1]), 0)
-        return by_row + jnp.where(real, p * (1 - p), 0).sum(0) * model.config.logit_scale**2, pull_back(g)[0]
+        return by_row + real[:, 0].astype(p.dtype) @ (p * (1 - p)) * model.config.logit_scale**2, pull_back(
+            g
+        )[0]
 
     rows = np.gcd(ROWS, real.size)
     chunks = [
-        own.reshape(real.size // rows, rows, -1) for own in (x, real, jax.random.uniform(key, real.shape))
+        own.reshape(real.size // rows, rows, -1) for own in (x, real, jax.random.uniform(key, (real.size, 2)))
     ]
     by_row, g = lax.scan(visit, jnp.zeros(model.config.vocab_size, jnp.float32), tuple(chunks))
     return g.reshape(x.shape), ops.rms_norm(x, model.norm, model.config.norm_eps), by_row

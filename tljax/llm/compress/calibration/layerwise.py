@@ -114,13 +114,18 @@ class Layerwise:
         return by_token([flow.x for flow in flows])[self.real]
 
     def stages(self, layer: int, weights: Weights, flow: Flow) -> list[list[str]]:
-        """The stems of the layer's matrices in the order that they run. Those in a list have one input."""
+        """The stems of the layer's matrices in the order that they run.
+
+        Those in one list have one input, and either all or none of them are stacks of experts.
+        """
         stems = [name.removesuffix(".weight") for name in weights if name.endswith(".weight")]
-        call, found = Call(self.mode, frozenset(f"{stem}.in" for stem in stems)), {}
+        call = Call(self.mode, frozenset(f"{stem}.in" for stem in stems))
+        found: dict[tuple[int, int], list[str]] = {}
 
         def trace(x: Array, inputs: Inputs) -> None:
             for site, value in self.config.blocks[layer](call, x, inputs, None)[2].items():
-                found.setdefault(id(value), []).append(site.removesuffix(".in"))
+                stem = site.removesuffix(".in")
+                found.setdefault((id(value), len(weights[f"{stem}.weight"].shape)), []).append(stem)
 
         jax.eval_shape(trace, flow.x, self.inputs(layer, weights, 0, flow))
         return list(found.values())

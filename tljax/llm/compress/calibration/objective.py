@@ -1,6 +1,6 @@
 """What one matrix is fitted to, and the fit."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,9 +15,8 @@ from tljax.quant.quantizer.feedback import Fitter
 _OWN_DAMPING, _SCARCITY_DAMPING = 0.2, 2.5
 # How far the weights move towards those that would undo the earlier matrices' errors on these tokens.
 _CORRECTION = 0.65
-_TEMPERING = 0.7
 _MOST_AT_ONCE = 1 << 24
-_TOKENS_AT_ONCE = 4096
+_TOKENS_AT_ONCE = 2048
 
 
 class Evidence(NamedTuple):
@@ -42,13 +41,6 @@ class Evidence(NamedTuple):
             yield part, part if self.tokens is None else self.tokens[part], np.sqrt(self.weights[part, None])
 
 
-def tempered(squared_gradients: np.ndarray) -> np.ndarray:
-    """Token weights. One drawn label makes a noisy estimate, which a few tokens would dominate."""
-    weights = np.nan_to_num(squared_gradients.astype(np.float64), posinf=0)
-    weights = np.where(weights > 0, weights**_TEMPERING, 0)
-    return (weights / (weights.max(initial=0) or 1)).astype(np.float32)
-
-
 def hessian_of(evidence: Evidence, least_damping: float = 0.0) -> np.ndarray:
     """Positive definite, and nearer to a diagonal the fewer tokens there are."""
     k = evidence.x.shape[-1]
@@ -70,21 +62,29 @@ def hessian_of(evidence: Evidence, least_damping: float = 0.0) -> np.ndarray:
     return hessian
 
 
-def fit(w: np.ndarray, type: str, evidence: Evidence, least_damping: float = 0.0) -> np.ndarray:
-    """The bytes [n, bytes a row] that best give the original's outputs. `w` may be in half precision."""
+def fit(
+    matrices: Sequence[np.ndarray], types: Sequence[str], evidence: Evidence, least_damping: float = 0.0
+) -> list[np.ndarray]:
+    """For matrices with one input, the bytes [n, bytes a row] that best give the original's outputs."""
     hessian = hessian_of(evidence, least_damping)
-    try:
-        fitter = Fitter(hessian, type)
-    except np.linalg.LinAlgError:
-        return fit_rows(w, type, Fitter(hessian.diagonal(), type))
-    del hessian
-    return fit_rows(w, type, fitter, None if evidence.original is None else _pull(evidence, len(w)))
+    results: dict[int, np.ndarray] = {}
+    pull = None if evidence.original is None else _pull(evidence, sum(map(len, matrices)))
+    for type in dict.fromkeys(types):
+        try:
+            fitter, own_pull = Fitter(hessian, type), pull
+        except np.linalg.LinAlgError:
+            fitter, own_pull = Fitter(hessian.diagonal(), type), None
+        chosen = [index for index, own in enumerate(types) if own == type]
+        alike = [matrices[index] for index in chosen]
+        data = fit_rows(np.concatenate(alike) if alike[1:] else alike[0], type, fitter, own_pull)
+        results |= dict(zip(chosen, np.split(data, np.cumsum([len(w) for w in alike])[:-1]), strict=True))
+    return [results[index] for index in range(len(types))]
 
 
 def fit_rows(
     w: np.ndarray, type: str, fitter: Fitter, pull: Callable[[np.ndarray, slice], np.ndarray] | None = None
 ) -> np.ndarray:
-    """A row that plain rounding serves better keeps that."""
+    """`w` may be in half precision. A row that plain rounding serves better keeps that."""
     out = np.empty((len(w), FORMATS[type].row_bytes(w.shape[1])), np.uint8)
     step = max(_MOST_AT_ONCE // w.shape[1], 1)
     for first in range(0, len(w), step):
@@ -108,7 +108,9 @@ def _pull(evidence: Evidence, n: int) -> Callable[[np.ndarray, slice], np.ndarra
         total = np.zeros((size, k), np.float32)
         for part, tokens, roots in evidence.pieces():
             x = evidence.x[tokens]
-            total += (errors(original[tokens] - x, part) * np.square(roots)).T @ x
+            weighted = errors(original[tokens] - x, part)
+            weighted *= np.square(roots)
+            total += weighted.T @ x
         return total
 
     if missing is None and k < 2 * n:

@@ -1,4 +1,4 @@
-"""Calibration from start to end: the tokens, the gradients, the fit, and a check of the written file."""
+"""Calibration from start to end: the tokens, the fit, and a check of the written file."""
 
 import math
 import operator
@@ -13,7 +13,7 @@ from tljax._extras import require
 from tljax.llm.comparison import Comparison, compare_states
 from tljax.llm.compress.calibration import tokens
 from tljax.llm.compress.calibration.costs import type_costs
-from tljax.llm.compress.calibration.gradients import Survey, squared_gradients
+from tljax.llm.compress.calibration.gradients import squared_gradients
 from tljax.llm.compress.calibration.layerwise import Layerwise
 from tljax.llm.compress.calibration.sequence import fitted_tensors
 from tljax.llm.compress.mixes import is_quantizable
@@ -30,10 +30,11 @@ from tljax.quant.matmul import fastest_activations
 
 TOKENS = 8192
 _FEWEST_TOKENS, _MOST_TOKENS = 16, 1 << 20
+_GRADIENT_TOKENS = 4096
 # The draft has 8 bits a weight up to this many weights, and 4 beyond.
 _SMALL_MODEL = 2_500_000_000
 # Roughly how the time divides, for the estimate of what is left.
-_SHARES = {"sampling": 15, "gradients": 23, "fitting": 57, "checking": 5}
+_SHARES = {"sampling": 18, "gradients": 20, "fitting": 77, "checking": 5}
 
 
 @dataclass(frozen=True)
@@ -83,14 +84,14 @@ class Calibration:
             )
         else:
             self._tokens = tokens.from_data(request.data, request.columns, tokenizer, config, request.count)
-        self._survey = Survey()
 
-    def survey(self, options: Mapping[str, Sequence[str]]) -> dict[str, dict[str, float]]:
-        """Take the gradients, and estimate the KL that each of the types in `options` would add."""
-        run = Layerwise(self._draft, self._config, self._tokens.fitted, fastest_activations())
+    def costs(self, options: Mapping[str, Sequence[str]]) -> dict[str, dict[str, float]]:
+        """An estimate of the KL that each of the types in `options` would add."""
+        batches = self._tokens.fitted
+        batches = batches[:: max(batches.size // _GRADIENT_TOKENS, 1)]
+        run = Layerwise(self._draft, self._config, batches, fastest_activations())
         costs: dict[str, np.ndarray] = {}
-        for name, slopes in squared_gradients(run, self._spool, bool(options), self._by_layer("gradients")):
-            self._survey.add(name, slopes)
+        for name, slopes in squared_gradients(run, self._spool, self._by_layer("gradients")):
             if name in options:
                 costs[name] = costs.get(name, 0) + type_costs(self._file.tensors[name], options[name], slopes)
         return {name: dict(zip(options[name], own.tolist(), strict=True)) for name, own in costs.items()}
@@ -101,7 +102,7 @@ class Calibration:
             name: type for name, type in types.items() if not FORMATS[type].is_float and name not in copied
         }
         run = Layerwise(self._file, self._config, self._tokens.fitted)
-        for name, data in fitted_tensors(run, wanted, self._survey, self._by_layer("fitting")):
+        for name, data in fitted_tensors(run, wanted, self._by_layer("fitting")):
             self._spool[name] = data
         return [
             replace(tensor, type=types[name], read=lambda name=name: self._spool[name].ravel())  # type: ignore[misc]
@@ -120,7 +121,7 @@ class Calibration:
             models.append(run.model)
             states.append(run.last_states())
             self._report("checking", 1 / (1 + len(others)))
-        return Comparison.of([compare_states(*models[:2], *states[:2])]), states
+        return Comparison.of([compare_states(models[0], models[1], *states[:2])]), states
 
     def _by_layer(self, step: str) -> Callable[[float], object]:
         return lambda layers: self._report(step, layers / self._config.layers)
@@ -140,9 +141,13 @@ def _draft(file: ModelFile, config: Config, spool: Spool) -> ModelFile:
 
 @contextmanager
 def calibrating(
-    file: ModelFile, config: Config, request: Request, out: Path, progress: bool
+    file: ModelFile, config: Config, request: Request, out: Path, progress: bool, with_costs: bool = False
 ) -> Iterator[Calibration]:
-    total = sum(_SHARES.values()) - _SHARES["sampling"] * (request.data is not None)
+    total = (
+        sum(_SHARES.values())
+        - _SHARES["sampling"] * (request.data is not None)
+        - _SHARES["gradients"] * (not with_costs)
+    )
     layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} so far, {remaining} left"
     with (
         spool_in(out.parent) as spool,

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax import Array
 
 from tljax.llm import data
+from tljax.llm.compress.calibration.drawing import drawn
 from tljax.llm.compress.calibration.openings import REQUESTS, STARTS
 from tljax.llm.data.fields import Columns
 from tljax.llm.data.sources import Source
@@ -15,7 +17,6 @@ from tljax.llm.decoding import Decoder
 from tljax.llm.files import ModelFile
 from tljax.llm.files.loading import read_model
 from tljax.llm.model.config import Config
-from tljax.llm.model.sampling import Sampler
 from tljax.llm.text import Tokenizer
 from tljax.quant.matmul import fastest_activations
 
@@ -63,21 +64,26 @@ def sampled(
         x.size * x.dtype.itemsize for x in jax.tree.leaves(jax.eval_shape(lambda: model.init_cache(length)))
     )
     rounds = -(-windows // min(max(_CACHE_BYTES // cache_bytes, 1), _MOST_SEQUENCES))
-    rows, draw = -(-windows // rounds), jax.jit(Sampler.of(1.0, 0, 1.0, 0.0).draw)
+    rows, random = -(-windows // rounds), np.random.default_rng(0)
     texts: list[list[int]] = []
     for first in range(0, windows, rows):
         own = [list(prompts[(first + row) % windows]) for row in range(rows)]
         decoder = Decoder(model, rows)
         decoder.prefill([ids[:-1] for ids in own])
         steps = length - min(map(len, own))
-        for step in range(steps):
+        for _ in range(steps):
             logits = decoder.step([ids[-1] if len(ids) < length else -1 for ids in own])
-            drawn = draw(logits, jax.random.key(first * length + step)).tolist()
-            for ids, token in zip(own, drawn, strict=True):
+            tokens = _draw(logits, random.random((rows, 2), np.float32)).tolist()
+            for ids, token in zip(own, tokens, strict=True):
                 ids += [token] * (len(ids) < length)
             advance(1 / (steps * rounds))
         texts += own
     return _split([np.array(ids) for ids in texts[:windows]], count)
+
+
+@jax.jit
+def _draw(logits: Array, chances: Array) -> Array:
+    return drawn(jax.nn.softmax(logits), chances)
 
 
 def _prompts(tokenizer: Tokenizer) -> Iterator[list[int]]:
@@ -98,7 +104,8 @@ def _held_out(count: int) -> int:
 
 def _up_to(texts: Iterator[np.ndarray], count: int) -> list[np.ndarray]:
     """The first texts that make `count` tokens, and at least two."""
-    taken, total = [], 0
+    taken: list[np.ndarray] = []
+    total = 0
     for text in texts:
         if total >= count and len(taken) > 1:
             break
