@@ -226,3 +226,12 @@ def test_a_handle_stored_outside_is_an_error_to_use():
 def test_what_cannot_be_replayed_is_refused(step, argument, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         ffi.jit(step)(argument())
+
+
+def test_a_handle_behind_very_many_references_is_still_watched():
+    old = ffi.Handle([1.0])
+    state = [*([index] for index in range(60_000)), [old]]
+    step = ffi.jit(lambda: state[-1][0] * 2.0)
+    assert float(step()) == 2
+    state[-1][0] = ffi.Handle([5.0])
+    assert (float(step()), float(old)) == (10, 1)

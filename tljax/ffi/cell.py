@@ -6,7 +6,7 @@ import threading
 import warnings
 from collections.abc import Callable
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 from jax.core import eval_context
@@ -17,10 +17,6 @@ from tljax.ffi.state import count, thread
 from tljax.ffi.tape import Boundary, Leaf, Origin
 from tljax.ffi.values import F32, is_traced, without_gradient
 from tljax.quant import QTensor
-
-if TYPE_CHECKING:
-    from tljax.ffi.handle import Handle
-
 
 Signature = tuple[tuple[int, ...], np.dtype]
 
@@ -95,6 +91,12 @@ class Cell:
         return weight
 
 
+class Holder(Protocol):
+    """What a scope knows of a handle."""
+
+    _cell: Cell
+
+
 class Shadow:
     """The stand-in for a cell from outside a scope, and the state in which it started."""
 
@@ -137,7 +139,7 @@ class Scope:
         self.draws += 1
         return key
 
-    def shadow(self, handle: "Handle") -> Cell:
+    def shadow(self, handle: Holder) -> Cell:
         outer = _within(handle, self.parent)
         if not outer.refs:
             return outer
@@ -168,7 +170,7 @@ def cell_of(handle: Any, misuse: str = "use after free") -> Cell:
     return cell
 
 
-def _within(handle: "Handle", scope: Scope | None) -> Cell:
+def _within(handle: Holder, scope: Scope | None) -> Cell:
     if handle._cell.scope is scope:
         return handle._cell
     if scope is None:

@@ -12,9 +12,9 @@ import jax
 from tljax.ffi.cell import Scope
 from tljax.ffi.handle import Handle
 
-# The search gives up past this many references. Even then a captured handle that dies is noticed.
-_MAX_REFERENCES = 50_000
 _OPAQUE = (types.ModuleType, jax.Array, str, bytes, int, float)
+# Skipped at once, so that a step may hold long lists of them.
+_PLAIN = {int, float, str, bytes, bool, type(None)}
 _LIBRARIES = {"jax", "jaxlib", "numpy", "tljax", *sys.stdlib_module_names}
 _FIELDS = {
     property: ("fget",),
@@ -37,11 +37,9 @@ class Guards:
         self._expected: list[tuple[Lookup, Any]] = []
         pending = deque(roots)
         referrers: dict[int, list[tuple[Any, Lookup, Any]]] = {id(root): [] for root in pending}
-        budget = _MAX_REFERENCES
-        while pending and budget > 0:
+        while pending:
             owner = pending.popleft()
-            for _, lookup in zip(range(budget), _references(owner), strict=False):
-                budget -= 1
+            for lookup in _references(owner):
                 target = _follow(lookup)
                 if isinstance(target, Handle):
                     self.escaped |= target._cell.scope is scope
@@ -69,9 +67,17 @@ def _follow(lookup: Lookup) -> Any:
 def _references(owner: Any) -> Iterator[Lookup]:
     """Plain lookups only, so that the search runs none of the user's properties."""
     if isinstance(owner, dict):
-        yield from (functools.partial(dict.get, owner, key) for key in list(dict.keys(owner)))
+        yield from (
+            functools.partial(dict.get, owner, key)
+            for key, item in list(dict.items(owner))
+            if type(item) not in _PLAIN
+        )
     elif isinstance(owner, list | tuple | deque):
-        yield from (functools.partial(owner.__getitem__, i) for i in range(len(owner)))
+        yield from (
+            functools.partial(owner.__getitem__, i)
+            for i, item in enumerate(owner)
+            if type(item) not in _PLAIN
+        )
     elif isinstance(owner, types.FunctionType):
         yield from _function_references(owner)
     elif type(owner) in _FIELDS:

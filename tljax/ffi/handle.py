@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from tljax.ffi import table, values
+from tljax.ffi import indexing, table, values
 from tljax.ffi.cell import Cell, cell_of
 from tljax.ffi.failure import HandleError
 from tljax.ffi.op import Op
@@ -124,10 +124,36 @@ class Handle:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(values.to_numpy(cell_of(self).value), dtype, copy=copy)
 
-    def __float__(self) -> float:
+    def item(self) -> float | int:
+        """The one element, as a Python number."""
         if math.prod(self.shape) != 1:
             raise ValueError(f"only a handle of one element is a number, got shape {self.shape}")
-        return float(np.asarray(self).item())
+        return np.asarray(self).item()
+
+    def sum(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> "Handle":
+        """Along axes, or of all the elements, which has shape (1,)."""
+        return apply(table.SUM, (self,), _hashable(axis), keepdims)
+
+    def mean(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> "Handle":
+        """As `sum`, over the number of elements."""
+        return apply(table.MEAN, (self,), _hashable(axis), keepdims)
+
+    @property
+    def T(self) -> "Handle":
+        """With the axes reversed."""
+        return apply(table.REVERSE_AXES, (self,))
+
+    def __getitem__(self, index: Any) -> "Handle":
+        """A copy, by NumPy's rules. One element has shape (1,)."""
+        parts = [_index_part(part) for part in (index if isinstance(index, tuple) else (index,))]
+        form, arrays = indexing.split(parts, self.shape)
+        return apply(indexing.INDEX, (self, *map(Constant, arrays)), form)
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
 
     def __repr__(self) -> str:
         try:
@@ -161,6 +187,17 @@ class Handle:
 
 
 Operands = Sequence[Handle | Constant | None]
+
+
+def _hashable(axis: Any) -> Any:
+    return tuple(axis) if isinstance(axis, list) else axis
+
+
+def _index_part(part: Any) -> Any:
+    if part is None or part is Ellipsis or isinstance(part, slice):
+        return part
+    value = cell_of(part).value if isinstance(part, Handle) else part
+    return value if values.is_traced(value) else np.asarray(part)
 
 
 def operand_for(handle: Handle | None, other: Any) -> Handle | Constant | None:

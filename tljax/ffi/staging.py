@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from tljax.ffi.cell import Cell, Scope
+from tljax.ffi.cell import Cell, Holder, Scope
 from tljax.ffi.handle import Handle, around
 
 # A call puts its first random key after all other sources.
@@ -35,7 +35,7 @@ class Staging(Scope):
         self.feeds: list[tuple[int, Callable[[Any], Any]]] = []
         self.pinned: dict[int, float] = {}
         self._slots = {leaf._cell: slot for slot, leaf in enumerate(leaves) if isinstance(leaf, Handle)}
-        self._captured: set[Handle] = set()
+        self._captured: set[Holder] = set()
         self._stand_ins: dict[Handle, Handle] = {}
         self._floats: list[tuple[Any, int]] = []
         self._key: Any = None
@@ -48,7 +48,7 @@ class Staging(Scope):
         """What the step receives for a handle, so that a use of the handle itself is known as a capture."""
         return self._stand_ins.setdefault(handle, around(super().shadow(handle)))
 
-    def shadow(self, handle: Handle) -> Cell:
+    def shadow(self, handle: Holder) -> Cell:
         if handle not in self._captured:
             self._captured.add(handle)
             self._slots.setdefault(handle._cell, len(self.handles))

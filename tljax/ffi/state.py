@@ -4,12 +4,9 @@ import contextlib
 import operator
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
-
-if TYPE_CHECKING:
-    from tljax.ffi.cell import Scope
 
 
 class Stream:
@@ -32,7 +29,7 @@ class _Thread(threading.local):
     strict = False
     tracking = True
     error: str | None = None
-    scope: "Scope | None" = None
+    scope: Any = None  # the `cell.Scope` that is being traced
     stream = Stream(None)
 
 

@@ -86,6 +86,7 @@ SET = Op(lambda x, value, position: ops.set(x, position, value), exact=True, dat
 
 RESHAPE, TRANSPOSE, CONTIGUOUS = (Op(op, exact=True) for op in (ops.reshape, ops.transpose, ops.contiguous))
 NARROW, TRIL, REPEAT = (Op(op, exact=True) for op in (ops.narrow, ops.tril, ops.repeat_interleave))
+REVERSE_AXES = Op(jnp.transpose, exact=True)
 CAT = Op(lambda a, b, axis: ops.cat([a, b], axis), exact=True)
 
 CONV2D, MAX_POOL2D, AVG_POOL2D = Op(ops.conv2d), Op(ops.max_pool2d), Op(ops.avg_pool2d)
