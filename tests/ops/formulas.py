@@ -34,6 +34,16 @@ def cross_entropy_gradient(g, logits, labels):
     return [g * kept * (softmax(logits) - np.eye(logits.shape[-1])[labels]) / kept.sum()]
 
 
+def label_losses(logits, labels):
+    chosen = np.take_along_axis(logits, labels[..., None], -1)[..., 0]
+    return (labels >= 0) * (np.log(np.exp(logits).sum(-1)) - chosen)
+
+
+def label_losses_gradient(g, logits, labels):
+    errors = softmax(logits) - np.eye(logits.shape[-1])[labels]
+    return [((labels >= 0) * g)[..., None] * errors]
+
+
 def embedding_gradient(g, weight, indices, padding_idx=None, by_frequency=False):
     total = np.zeros_like(weight)
     for at, row in np.ndenumerate(indices):

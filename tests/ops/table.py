@@ -165,6 +165,10 @@ CASES = [
     Case("cross_entropy", (normal(2, 2, 3), np.array([[2, -1], [0, 1]])), f.cross_entropy,
          f.cross_entropy_gradient,
          lambda t, x, labels: t.nn.functional.cross_entropy(x.movedim(-1, 1), labels, ignore_index=-1)),
+    Case("cross_entropy-none", (normal(2, 2, 3), np.array([[2, -1], [0, 1]])), f.label_losses,
+         f.label_losses_gradient,
+         lambda t, x, labels: t.nn.CrossEntropyLoss(ignore_index=-1, reduction="none")(x.mT, labels),
+         options={"reduction": "none"}),
 
     Case("matmul", (X, normal(4, 3)), np.matmul, lambda g, a, b: (g @ b.T, a.T @ g)),
     Case("matmul-broadcast", (normal(2, 1, 1, 2), normal(2, 2, 3)), np.matmul),

@@ -101,3 +101,12 @@ def test_moving_to_another_device_keeps_the_values():
 def test_bad_bytes_are_refused(raw, type, shape, error, message):
     with pytest.raises(error, match=message):
         tl.QTensor.from_bytes(raw, type, shape)
+
+
+def test_ops_that_take_a_qtensor_or_point_to_one_that_does():
+    q = tl.quantize(np.random.default_rng(0).standard_normal((20, 32), np.float32), "Q4_0")
+    dense = gguf.dequantize(q.to_bytes(), gguf.GGMLQuantizationType.Q4_0)
+    rows = tl.embedding(q, np.array([[19, 0], [-1, 20]]))
+    np.testing.assert_array_equal(rows, [dense[[19, 0]], np.zeros((2, 32))])
+    with pytest.raises(TypeError, match=r"matmul: .*tl\.qmatmul\(x, q\)"):
+        tl.matmul(np.ones(20), q)

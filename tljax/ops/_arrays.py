@@ -18,7 +18,16 @@ def is_float(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jnp.floating)
 
 
+def is_packed(x: Any) -> bool:
+    """Whether it is a QTensor, which the ops cannot import."""
+    return hasattr(type(x), "_take_rows")
+
+
 def as_array(x: Any) -> Array:
+    if is_packed(x):
+        raise TypeError(
+            "expected an array, got a QTensor; tl.qmatmul(x, q) is x @ q.T, and tl.dequantize unpacks it"
+        )
     if not isinstance(x, Array | np.ndarray | np.generic | int | float):
         raise TypeError(f"expected an array or a scalar, got {type(x).__name__}; convert it with tl.new")
     x = jnp.asarray(x)

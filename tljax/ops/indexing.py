@@ -9,7 +9,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from tljax.ops._arrays import as_array, as_indices, as_scalar, check_int, widen
+from tljax.ops._arrays import as_array, as_indices, as_scalar, check_int, is_packed, widen
 from tljax.ops._op import op, saturated
 from tljax.ops._rule import Gradients, apply_rule
 from tljax.ops._sharding import explicit_mesh, partitioned, spec_of
@@ -96,21 +96,24 @@ def _set(x: ArrayLike, coordinates: list[Any], value: ArrayLike) -> Array:
 
 @op("padding_idx", "scale_grad_by_freq", indices=saturated)
 def embedding(
-    weight: ArrayLike, indices: ArrayLike, padding_idx: int | None = None, scale_grad_by_freq: bool = False
+    weight: Any, indices: ArrayLike, padding_idx: int | None = None, scale_grad_by_freq: bool = False
 ) -> Array:
     """`weight[indices]` for a `[rows, width]` table. A row's gradient is the sum of `g` over its uses.
 
     A negative or too large index gives a row of zeros and no gradient: it never wraps. The row
     `padding_idx` (None or negative for none) is read as usual and gets no gradient.
     `scale_grad_by_freq` divides each row's gradient by its number of uses in this call.
+    A QTensor as `weight` gives float32 rows, decodes no others, and has no gradient.
     """
-    weight, indices = as_array(weight), as_indices(indices, "indices")
-    if weight.ndim != 2 or not len(weight):
+    weight, indices = weight if is_packed(weight) else as_array(weight), as_indices(indices, "indices")
+    if len(weight.shape) != 2 or not weight.shape[0]:
         raise ValueError(f"weight must be [rows, width] with at least one row, got shape {weight.shape}")
     rows, width = weight.shape
     padding = -1 if padding_idx is None else check_int(padding_idx, "padding_idx")
     if padding >= rows:
         raise ValueError(f"padding_idx {padding} is past the last row of shape {weight.shape}")
+    if is_packed(weight):
+        return weight._take_rows(indices)
 
     # The result is split as the indices are, so that a batch stays on its devices.
     look_up = partitioned(

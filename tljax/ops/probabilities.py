@@ -66,14 +66,18 @@ def log_softmax(x: ArrayLike, axis: int = -1) -> Array:
     return apply_rule(forward, backward, x)
 
 
-@op(labels=saturated)
-def cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
+@op("reduction", labels=saturated)
+def cross_entropy(logits: ArrayLike, labels: ArrayLike, reduction: str = "mean") -> Array:
     """The mean of `-log_softmax(logits)[label]`, for logits `[..., classes]` and integer labels `[...]`.
 
     The gradient is `g · (softmax(logits) - one_hot(labels)) / n`. Negative labels are ignored, and n counts
     the rest. With none left, loss and gradient are 0. A label past the last class makes the loss NaN so
     that it is seen, and has a one-hot row of zeros in the gradient.
+
+    With `reduction="sum"` n is 1, and "none" gives each label's own loss `[...]`, or 0 if it is ignored.
     """
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f'reduction must be "mean", "sum" or "none", got {reduction!r}')
     logits, labels = as_float(logits), as_indices(labels, "labels")
     if logits.ndim == 0 or labels.shape != logits.shape[:-1]:
         raise ValueError(
@@ -87,14 +91,14 @@ def cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
     def forward(logits: Array, labels: Array) -> tuple[Array, tuple[Array, ...]]:
         shifted, total = _shifted(logits, -1)
         losses = jnp.log(total) - jnp.where(one_hot(labels), shifted, 0).sum(-1, keepdims=True)
-        count = jnp.maximum(jnp.sum(labels >= 0), 1).astype(losses.dtype)
-        loss = jnp.where(labels >= 0, losses, 0).sum() / count
-        loss = jnp.where(jnp.any(labels >= classes), jnp.nan, loss)
+        count = jnp.maximum(jnp.sum(labels >= 0) if reduction == "mean" else 1, 1).astype(losses.dtype)
+        losses = jnp.where(labels >= classes, jnp.nan, jnp.where(labels >= 0, losses, 0))
+        loss = losses[..., 0] if reduction == "none" else losses.sum() / count
         return cast_like(loss, logits), (shifted, total, labels, count)
 
     def backward(saved: tuple[Array, ...], g: Array) -> Gradients:
         shifted, total, labels, count = saved
         errors = jnp.exp(shifted) / total - one_hot(labels).astype(total.dtype)
-        return jnp.where(labels >= 0, errors * (g / count), 0), None
+        return jnp.where(labels >= 0, errors * (g[..., None] if reduction == "none" else g / count), 0), None
 
     return apply_rule(forward, backward, logits, labels[..., None])

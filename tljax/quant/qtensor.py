@@ -106,6 +106,11 @@ class QTensor:
             raise ValueError(f"a QTensor splits along n only if n is a multiple of 16, got n = {whole.n}")
         return replace(whole, n=shape[-3] * layout.TILE_ROWS)
 
+    def _take_rows(self, indices: jax.Array) -> jax.Array:
+        from tljax.quant.dense import take_rows
+
+        return take_rows(self, indices)
+
     def __repr__(self) -> str:
         try:
             shape, size = self.shape, self.nbytes
