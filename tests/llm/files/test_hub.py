@@ -8,9 +8,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants, hf_api, hf_hub_download
 
-from tests.llm.tiny_checkpoints import write_checkpoint
+from tests.llm.tiny_checkpoints import change_json, write_checkpoint
 from tests.llm.tiny_models import tiny_model
 from tljax.llm.files import hub as hub_module
 from tljax.llm.files import open_model, write_gguf
@@ -204,3 +204,47 @@ def test_local_folder_comes_before_the_hub(hub, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert open_model("owner/repo").metadata["general.architecture"] == "qwen2"
     assert hub.requests == []
+
+
+def test_a_cache_filled_by_another_program_is_completed(hub):
+    write_checkpoint(hub.folder)
+    change_json(hub.folder / "tokenizer_config.json", chat_template=None)
+    (hub.folder / "chat_template.jinja").write_text("{{ messages }}")
+    for path in (*hub.folder.glob("*.json"), hub.folder / "model.safetensors"):
+        hf_hub_download("owner/repo", path.name)
+    hub.failure = 500, ""
+    with pytest.warns(UserWarning, match="no chat template, and may be incomplete"):
+        open_model("owner/repo")
+    hub.failure = 200, ""
+    assert open_model("owner/repo").metadata["tokenizer.chat_template"] == "{{ messages }}"
+
+
+def test_vocab_and_merges_are_fetched(hub):
+    described = json.loads((write_checkpoint(hub.folder) / "tokenizer.json").read_text())["model"]
+    (hub.folder / "tokenizer.json").unlink()
+    (hub.folder / "vocab.json").write_text(json.dumps(described["vocab"]))
+    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in described["merges"]]
+    (hub.folder / "merges.txt").write_text("\n".join(merges), "utf-8")
+    change_json(hub.folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    assert open_model("owner/repo").metadata["tokenizer.ggml.merges"] == merges
+
+
+def test_drafts_and_importance_matrices_are_no_models(hub):
+    offer_ggufs(
+        hub, "imatrix.gguf", "m.imatrix.gguf", "mtp-Q8_0.gguf", "eagle3-Q8_0.gguf", "long-name-Q8_0.gguf"
+    )
+    assert opened("owner/repo") == opened("owner/repo:Q8_0") == "long-name-Q8_0.gguf"
+
+
+def test_a_refused_download_and_a_bad_token_are_named(hub, monkeypatch):
+    monkeypatch.setattr(hub_module, "_list_files", lambda repo: {"m-Q4_K_M.gguf"})
+    hub.failure = 403, ""
+    with pytest.raises(PermissionError, match="refused access"):
+        open_model("owner/repo")
+    hub.failure = 401, ""
+    with pytest.raises(FileNotFoundError, match="no such model"):
+        open_model("owner/repo")
+    monkeypatch.setenv("HF_TOKEN", "hf_generated")
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
+    with pytest.raises(PermissionError, match="refused your token"):
+        open_model("owner/repo")
