@@ -1,13 +1,11 @@
 """Picks the command, and turns a user's mistake into one line."""
 
 import argparse
-import gc
 import importlib.metadata
 import os
 import sys
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NoReturn
 
 import jax
@@ -23,6 +21,7 @@ from tljax.cli import (
     inspect,
     merge,
     perplexity,
+    process,
     quantize,
 )
 from tljax.cli.shared import say, with_flags
@@ -37,7 +36,7 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:
-        _collect_garbage_rarely()
+        process.prepare()
     parser = _parser()
     args = parser.parse_args(argv)
     if not args.version and "run" not in args:
@@ -45,26 +44,31 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: say(f"tljax: {with_flags(str(message))}")
+            warnings.showwarning = _show_warning
             if args.version:
                 print(_version())
             else:
-                _keep_compiled_programs()
+                process.keep_compiled_programs()
                 args.run(args)
             sys.stdout.flush()
     except KeyboardInterrupt:
         say("\ntljax: interrupted")
         return 130
+    except process.Terminated as stop:
+        return 128 + stop.number
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the exit complains once more.
         return 141
     except (ValueError, OSError, ModuleNotFoundError, MemoryError, FloatingPointError) as error:
         say(f"tljax: {with_flags(_one_line(error))}")
         return 1
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
+    except (RuntimeError, AssertionError) as error:
+        if "RESOURCE_EXHAUSTED" in str(error):
+            say(f"tljax: out of memory: {str(error).splitlines()[0]}")
+        elif cause := process.missing_platform():
+            say(f"tljax: {cause}")
+        else:
             raise
-        say(f"tljax: out of memory: {str(error).splitlines()[0]}")
         return 1
     return 0
 
@@ -94,24 +98,9 @@ def _version() -> str:
     return f"tljax {version}, jax {jax.__version__}, device {device}, kernel {tljax.kernel_name()}"
 
 
-def _collect_garbage_rarely() -> None:
-    """Walking the objects that the imports made, and those of tracing, takes a tenth of a short run."""
-    gc.freeze()
-    gc.set_threshold(50_000, 20, 20)
-
-
-def _keep_compiled_programs() -> None:
-    """Turns on JAX's persistent cache, unless the user has set it up or there is nowhere to write."""
-    if jax.config.values["jax_compilation_cache_dir"] is not None:
-        return
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tljax", "compiled")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError:
-        return
-    if os.access(folder, os.W_OK):
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    if not process.healed_cache(str(message)):
+        say(f"tljax: {with_flags(str(message))}")
 
 
 def _one_line(error: BaseException) -> str:
