@@ -34,6 +34,14 @@ def test_generate_prints_only_the_answer(tljax, model):
     assert "kernel: native" in err
 
 
+def test_generate_passes_on_its_flags(tljax, model):
+    options = {"max_tokens": 9, "temp": 0, "system": "Be brief.", "repeat_penalty": 2}
+    whole = llm.generate(*llm.load(model, "int8"), "Hello", **options)
+    flags = "-n", 9, "--temp", 0, "--system", "Be brief.", "--repeat-penalty", 2, "--seed", -1, "--no-think"
+    out = tljax("generate", model, "-p", "Hello", *flags, f"--stop={whole[-2:]}", "--stop", "never")[1]
+    assert out == whole[: whole.index(whole[-2:])] + "\n"
+
+
 def test_with_no_prompt_each_line_is_a_turn(tljax, model, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\r\n\nWhy?\n"))
     chat = llm.Chat(*llm.load(model, "int8"), max_tokens=4)

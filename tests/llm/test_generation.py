@@ -8,6 +8,7 @@ from tests.llm.tiny_models import write_tiny_model
 from tljax import llm
 from tljax.llm import decoding
 from tljax.llm.decoding import Decoder
+from tljax.llm.evaluation import cut_windows
 
 GREEDY = {"temp": 0, "max_tokens": 8}
 
@@ -155,3 +156,16 @@ def test_perplexity_scores_the_second_half_of_each_window(tiny):
     assert llm.perplexity(*tiny, text, 100, chunks=2) == pytest.approx(expected, rel=1e-4)
     with pytest.raises(ValueError, match="less than one context"):
         llm.perplexity(*tiny, "short", 100)
+
+
+def test_a_long_text_is_encoded_in_parts_and_only_as_far_as_needed(tiny, monkeypatch):
+    (model, tokenizer), text = tiny, "the cat is a user\nof the system. " * 6000 + "\n"
+    whole, encode, lengths = tokenizer.encode(text[:-1]), tokenizer.encode, []
+    monkeypatch.setattr(tokenizer, "encode", lambda part: lengths.append(len(part)) or encode(part))
+    cut_windows(model.config, tokenizer, text, 100, 2)
+    assert sum(lengths) < len(text) / 2
+    windows = cut_windows(model.config, tokenizer, text, 100, None)
+    np.testing.assert_array_equal(
+        windows[:, 1:], np.reshape(whole[: len(whole) // 100 * 100], (-1, 100))[:, 1:]
+    )
+    assert max(lengths) < len(text) / 2

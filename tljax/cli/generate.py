@@ -2,12 +2,16 @@
 
 import argparse
 import dataclasses
+import json
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 from tljax import llm
-from tljax.cli.shared import OpenedModel, add_model_options, at_least, say
-from tljax.llm.generation import Sampling, encode_prompt
+from tljax.cli.shared import OpenedModel, add_model_options, at_least, expanded, say
+from tljax.llm.choosing import Sampling
+from tljax.llm.data.text_file import read_text
+from tljax.llm.prompts import Framing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,31 +31,56 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="P",
         help="the least probability to draw, as a share of the largest (%(default)s)",
     )
-    add("--seed", type=at_least(0), metavar="S", help="one seed always gives one answer (%(default)s)")
+    add("--repeat-penalty", type=float, metavar="R", help="divides the logits of recent tokens (%(default)s)")
+    add(
+        "--repeat-last-n",
+        type=at_least(-1),
+        metavar="N",
+        help="how many are recent, -1 for all (%(default)s)",
+    )
+    add("--seed", type=at_least(-1), metavar="S", help="one seed gives one answer; -1 is fresh (%(default)s)")
+    add(
+        "--stop", action="append", metavar="TEXT", help="end an answer before this text; there may be several"
+    )
     add("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
-    parser.set_defaults(**dataclasses.asdict(Sampling()))
+    add("--system", metavar="TEXT", help="the system prompt")
+    add("--tools", type=expanded, metavar="FILE", help="a JSON list of the functions that the model may call")
+    add("--think", action=argparse.BooleanOptionalAction, help="set the template's enable_thinking")
+    add("--chat-template-kwargs", default="{}", metavar="JSON", help="an object of more variables for it")
+    parser.set_defaults(**vars(Sampling()) | {"stop": []})
+    parser.epilog = "A model's own sampling settings replace the defaults shown."
     add_model_options(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    options = dataclasses.asdict(
-        Sampling(args.max_tokens, args.temp, args.top_p, args.top_k, args.min_p, args.seed)
-    )
-    opened = OpenedModel(args)
+    sampling = Sampling(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Sampling)})
+    variables = _json(args.chat_template_kwargs, dict, "--chat-template-kwargs")
+    variables |= {} if args.think is None else {"enable_thinking": args.think}
+    tools = args.tools and _json(read_text(args.tools), list, args.tools)
+    framing, opened = Framing(args.raw, args.system, tools, variables), OpenedModel(args)
     if args.prompt is None and (args.raw or not opened.tokenizer.has_chat_template):
         cause = "--raw continues a text" if args.raw else f"{args.model} has no chat template"
         raise ValueError(f"{cause}, so there is no chat: give a prompt with -p")
     for prompt in args.prompt or ():
-        encode_prompt(opened.config, opened.tokenizer, prompt, args.raw)
-    model = opened.load()
+        framing.encode(opened.config, opened.tokenizer, prompt)
+    model, options = opened.load(), vars(sampling) | vars(framing)
     if args.prompt is None:
+        del options["raw"]
         _chat(llm.Chat(model, opened.tokenizer, **options))
     elif len(args.prompt) == 1:
-        _show(llm.stream(model, opened.tokenizer, args.prompt[0], raw=args.raw, **options))
+        _show(llm.stream(model, opened.tokenizer, args.prompt[0], **options))
     else:
-        _show(
-            iter(["\n\n".join(llm.generate(model, opened.tokenizer, args.prompt, raw=args.raw, **options))])
-        )
+        _show(iter(["\n\n".join(llm.generate(model, opened.tokenizer, args.prompt, **options))]))
+
+
+def _json(text: str, kind: type, source: object) -> Any:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{source} holds invalid JSON: {error}") from None
+    if not isinstance(value, kind):
+        raise ValueError(f"{source} should hold a JSON {'list' if kind is list else 'object'}")
+    return value
 
 
 def _show(pieces: Iterator[str]) -> None:

@@ -25,7 +25,7 @@ from tljax.llm.model.low_rank import targets_among
 from tljax.quant.matmul import ACTIVATIONS, fastest_activations
 
 _QUANTIZING = {"type", "size", "imatrix", "calibrate", "calibration_tokens"}
-_ARGUMENTS = {field.name for field in fields(Options)} | {"resume", "overwrite"} | _QUANTIZING
+_ARGUMENTS = {field.name for field in fields(Options)} | {"resume", "overwrite", "system"} | _QUANTIZING
 
 
 def say(message: str) -> None:

@@ -8,7 +8,7 @@ from tljax.llm.compress.quantize import quantize_file
 from tljax.llm.evaluation import perplexity
 from tljax.llm.files.control_vector import load_control_vector, save_control_vector
 from tljax.llm.files.loading import load
-from tljax.llm.generation import Chat, generate, stream
+from tljax.llm.generation import Chat, Completion, generate, stream
 from tljax.llm.lora.finetuning import finetune
 from tljax.llm.model.cache import Cache
 from tljax.llm.model.config import Config
@@ -22,6 +22,7 @@ __all__ = [
     "Cache",
     "Chat",
     "Comparison",
+    "Completion",
     "Config",
     "LowRank",
     "Model",

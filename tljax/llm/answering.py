@@ -106,7 +106,7 @@ def _greedy(model: Model, tokenizer: Tokenizer, examples: list[Example], rows: i
     # A full batch has the shape that is compiled already.
     prompts = [example.prompt for example in examples] + [examples[0].prompt] * (rows - len(examples))
     most = max(len(example.answer) for example in examples) + _SPARE_TOKENS
-    return generate(model, tokenizer, prompts, temp=0, max_tokens=most)[: len(examples)]  # type: ignore[arg-type, return-value]
+    return generate(model, tokenizer, prompts, temp=0, repeat_penalty=1, max_tokens=most)[: len(examples)]  # type: ignore[arg-type, return-value]
 
 
 def _log_probs(model: Model, examples: list[Example], rows: int) -> list[float]:

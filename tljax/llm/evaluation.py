@@ -3,6 +3,7 @@
 import functools
 import math
 import sys
+from array import array
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -19,6 +20,10 @@ from tljax.llm.model.linear import Mode
 from tljax.llm.model.low_rank import Adapter
 from tljax.llm.model.transformer import Model
 from tljax.llm.text import Tokenizer
+from tljax.llm.text.messages import check_text
+from tljax.llm.text.parts import ids_in_parts
+
+_PART = 1 << 16  # characters that are encoded at once
 
 
 def perplexity(
@@ -46,13 +51,17 @@ def cut_windows(
         )
     if most is not None and most < 1:
         raise ValueError(f"chunks must be at least 1, got {most}")
-    ids = tokenizer.encode(text.removesuffix("\n"))
+    end, ids = len(check_text(text, "the text")) - text.endswith("\n"), array("i")
+    for part in ids_in_parts(tokenizer, (text[i : min(i + _PART, end)] for i in range(0, end, _PART))):
+        ids.extend(part)
+        if most is not None and len(ids) >= most * context:
+            break
     if len(ids) < context:
         raise ValueError(
             f"the text is {len(ids):,} tokens long, less than one context of {context:,}: "
             "give a longer text or a smaller context"
         )
-    windows = np.array(ids[: len(ids) - len(ids) % context], np.int32).reshape(-1, context)[:most]
+    windows = np.frombuffer(ids, np.int32, len(ids) - len(ids) % context).reshape(-1, context)[:most]
     if tokenizer.adds_bos and tokenizer.bos_id is not None:
         windows[:, 0] = tokenizer.bos_id
     return windows

@@ -1,18 +1,15 @@
 """From what a record says to token ids and masks."""
 
-import re
+import itertools
 from collections.abc import Iterable, Iterator
 
 from tljax.llm.data.forms import Dialogue, Segments
 from tljax.llm.text import Tokenizer
 from tljax.llm.text.messages import is_learned
+from tljax.llm.text.parts import ids_in_parts
 from tljax.llm.text.template import shared_length
 
 Encoded = tuple[list[int], list[bool]]
-
-# No token spans these places: before the space between two words, or after a line break between two lines.
-_LAST_BREAK = re.compile(r"(?s:.*)(?:(?<=\w)(?= \w)|(?<=\S\n)(?=\w))")
-_CONTEXT = 2
 
 
 def encode_dialogue(tokenizer: Tokenizer, dialogue: Dialogue, max_length: int) -> list[Encoded]:
@@ -62,26 +59,13 @@ def encode_windows(tokenizer: Tokenizer, chunks: Iterable[str], length: int) -> 
         return first + ids[len(first) :], [True] * len(ids)
 
     ids: list[int] = []
-    for part in _ids_in_parts(tokenizer, chunks):
+    for part in itertools.chain(ids_in_parts(tokenizer, chunks), [_eos(tokenizer)]):
         ids += part
         starts = range(0, len(ids) - length + 1, length - 1)
         yield from (window(ids[start : start + length]) for start in starts)
         del ids[: len(starts) * (length - 1)]
     if len(ids) > 1:
         yield window(ids)
-
-
-def _ids_in_parts(tokenizer: Tokenizer, chunks: Iterable[str]) -> Iterator[list[int]]:
-    """The ids of the whole text and an EOS, without the words of all of it in memory at once."""
-    text, known = "", 0  # The text starts with the end of the part before, of which this many ids are known.
-    for chunk in chunks:
-        if found := _LAST_BREAK.match(chunk):
-            text += found[0]
-            yield tokenizer.encode(text)[known:]
-            text, chunk = text[-_CONTEXT:], chunk[found.end() :]
-            known = len(tokenizer.encode(text))
-        text += chunk
-    yield tokenizer.encode(text)[known:] + _eos(tokenizer)
 
 
 def _eos(tokenizer: Tokenizer) -> list[int]:

@@ -1,7 +1,7 @@
 """Text from tokens that arrive one at a time."""
 
 import codecs
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 
 class TextStream:
@@ -22,3 +22,21 @@ class TextStream:
     def flush(self) -> str:
         """What is still held back, at the end."""
         return self._decoder.decode(b"", final=True)
+
+
+class StopStrings:
+    """Lets text through up to the first of some strings, and holds back what may be the start of one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self._held, self.found = stops, "", False
+
+    def push(self, piece: str, is_last: bool = False) -> str:
+        text = self._held + piece
+        # The one that is complete first wins, so that the result does not depend on where pieces end.
+        if spans := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
+            self.found = True
+            return text[: min(spans)[1]]
+        starts = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops))
+        end = len(text) if is_last else next(starts, len(text))
+        self._held = text[end:]
+        return text[:end]

@@ -7,6 +7,7 @@ from typing import Any
 
 from tljax.llm.files import ModelFile
 from tljax.llm.files.token_table import TokenType
+from tljax.llm.text import recommended
 from tljax.llm.text.answers import Answers, Transcript
 from tljax.llm.text.codecs import Codec, codec_for, utf8
 from tljax.llm.text.conversation import Conversation
@@ -25,6 +26,7 @@ class Tokenizer:
         stop_ids: every token that ends a turn or a text.
         adds_bos: whether the file asks for BOS before a text.
         has_chat_template: whether `encode_chat` can be used.
+        suppressed_ids: tokens that generation never draws.
         kind: the algorithm, in words.
     """
 
@@ -39,6 +41,7 @@ class Tokenizer:
         )
         self.bos_id, self.eos_id, self.stop_ids = vocabulary.bos_id, vocabulary.eos_id, vocabulary.stop_ids
         self.adds_bos = codec is not None and file.setting(PREFIX + "add_bos_token", bool, codec.adds_bos)
+        self.suppressed_ids = recommended.suppressed_ids(file, len(vocabulary.tokens))
         self.has_chat_template = self._chat is not None
         self.kind = codec.kind if codec else "none"
         if self.adds_bos and self.bos_id is None:
@@ -52,6 +55,10 @@ class Tokenizer:
         """Pickles the metadata alone: the file's tensors and the compiled template cannot be."""
         file = self._vocabulary.file
         return type(self).from_file, (ModelFile(file.path, file.metadata, {}),)
+
+    def sampling_settings(self) -> dict[str, float]:
+        """Those that the file recommends, by their names in `generate`, which takes them as its defaults."""
+        return recommended.sampling_settings(self._vocabulary.file)
 
     def encode(self, text: str, special: bool = False, bos: bool | None = None) -> list[int]:
         """The ids of `text`. With `special`, the spelling of a control token becomes that token.

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from tljax.llm.files.model_file import ModelFile, Tensor, shown
 from tljax.llm.files.pretrained.conventions import converted
+from tljax.llm.files.pretrained.generation import generation_metadata
 from tljax.llm.files.pretrained.names import renamed
 from tljax.llm.files.pretrained.safetensors import read_weights
 from tljax.llm.files.pretrained.settings import model_settings, read_settings
@@ -37,7 +38,9 @@ def read_checkpoint(folder: Path) -> ModelFile:
         raise ValueError(f"{folder} has no lm_head.weight, and its config.json does not tie the embeddings")
     file.tensors.update({name: Tensor.from_array(name, values) for name, values in factors.items()})
     file.metadata["general.file_type"] = _FILE_TYPES[embedding.type]
-    file.metadata.update(tokenizer_metadata(folder, config.metadata, vocab_size))
+    file.metadata.update(
+        tokenizer_metadata(folder, config.metadata, vocab_size) | generation_metadata(folder)
+    )
     return file
 
 
