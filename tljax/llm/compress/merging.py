@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tljax.llm.comparison import Comparison
-from tljax.llm.compress.calibration.run import TOKENS, Request, calibrating, refuse_options
+from tljax.llm.compress.calibration.run import TOKENS, Request, calibrating, is_given, refuse_options
 from tljax.llm.compress.mixes import file_type_of, find_mix, tensor_types, when_calibrated
 from tljax.llm.compress.survival import ENOUGH, Survival, smallest_type, summed, update_rows
 from tljax.llm.compress.writing import is_part_of, refuse_inputs, write_model
@@ -57,7 +57,7 @@ def merge(
     `calibrate` fits the weights to the tuned model's outputs, as in `quantize_file`, which keeps the training
     at the base's own types. The training data suits it best.
     """
-    if calibrate is False:
+    if is_plain := not is_given(calibrate):
         refuse_options(calibration_tokens, columns)
     request = Request.of(calibrate, calibration_tokens, columns)
     mix, out = None if type is None else find_mix(type), Path(out).expanduser()
@@ -72,15 +72,15 @@ def merge(
     adapters = [adapter] if isinstance(adapter, Mapping | str | os.PathLike) else adapter
     updates = _updates_by_tensor(file, config, adapters, out)
     if mix:
-        types = tensor_types(mix if calibrate is False else when_calibrated(mix), file, config)
+        types = tensor_types(mix if is_plain else when_calibrated(mix), file, config)
     else:
         types = {name: tensor.type for name, tensor in file.tensors.items()}
         for name, own in updates.items():
-            if calibrate is False or types[name] not in WRITABLE:
+            if is_plain or types[name] not in WRITABLE:
                 with naming(name):
                     types[name] = smallest_type(file.tensors[name], own)
     file_type, survival, comparison = mix.file_type if mix else file_type_of(file, types), Survival(), None
-    if calibrate is False:
+    if is_plain:
         tensors = [
             _merged(t, updates.get(name, ()), types[name], survival) for name, t in file.tensors.items()
         ]
@@ -95,7 +95,7 @@ def merge(
         # The weights are free to differ where no token can tell, so the update is measured in its effect.
         survival.add(wanted - base, stored - base)
     if survival.share < ENOUGH:
-        advice = "leave out `type`, add `calibrate`" if calibrate is False else "give a finer `type`"
+        advice = "leave out `type`, add `calibrate`" if is_plain else "give a finer `type`"
         warnings.warn(
             f"only {survival.share:.0%} of the update survived rounding to {type or 'its own types'}, "
             f"so {out} may have lost the training: {advice}, or merge into the unquantized model",

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tljax.llm.comparison import Comparison
 from tljax.llm.compress import mixes
-from tljax.llm.compress.calibration.run import TOKENS, Request, calibrating, refuse_options
+from tljax.llm.compress.calibration.run import TOKENS, Request, calibrating, is_given, refuse_options
 from tljax.llm.compress.importance import importances, weighted
 from tljax.llm.compress.patterns import types_by_pattern
 from tljax.llm.compress.sizing import Budget, parse_size
@@ -53,7 +53,7 @@ def quantize_file(
     Returns:
         With `calibrate` or `size`, the file beside the source on tokens that were not fitted.
     """
-    mix, out, calibrates = mixes.find_mix(type), Path(os.path.expanduser(out)), calibrate is not False
+    mix, out, calibrates = mixes.find_mix(type), Path(os.path.expanduser(out)), is_given(calibrate)
     if size is not None and type != DEFAULT_MIX:
         raise ValueError("`size` chooses the types, so give either it or `type`")
     if imatrix is not None and calibrates:

@@ -57,6 +57,11 @@ class Request:
         return cls(data, count, columns)
 
 
+def is_given(calibrate: object) -> bool:
+    """An empty list is data too, and is refused as such."""
+    return calibrate is not None and calibrate is not False
+
+
 def refuse_options(count: int, columns: Columns | None) -> None:
     """For a run that does not calibrate."""
     if count != TOKENS or columns:

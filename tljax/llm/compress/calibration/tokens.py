@@ -1,6 +1,8 @@
 """The tokens to calibrate on: a user's data, or text that the model writes itself."""
 
+import contextlib
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -89,7 +91,7 @@ def _draw(logits: Array, chances: Array) -> Array:
 def _prompts(tokenizer: Tokenizer) -> Iterator[list[int]]:
     for start, request in zip(itertools.cycle(STARTS), itertools.cycle(REQUESTS)):
         yield tokenizer.encode(start)
-        if tokenizer.has_chat_template:
+        with contextlib.suppress(ValueError):  # There is no template, or it cannot be run.
             yield tokenizer.encode_chat([{"role": "user", "content": request}])
 
 
@@ -125,12 +127,11 @@ def _split(texts: Sequence[np.ndarray], count: int) -> Tokens:
 
 def _batched(texts: Sequence[np.ndarray], length: int) -> np.ndarray:
     """A text follows another in a row where there is room, so that little is padding."""
-    rows: list[list[int]] = []
-    for text in sorted(texts, key=len, reverse=True):
-        row = next((row for row in rows if len(row) + len(text) <= length), None)
-        if row is None:
-            rows.append(row := [])
-        row += text.tolist()
+    rows, waiting = [], deque(sorted(texts, key=len))
+    while waiting:
+        rows.append(row := waiting.pop().tolist())
+        while waiting and len(row) + len(waiting[0]) <= length:
+            row += waiting.popleft().tolist()
     size = max(_BATCH_TOKENS // length, 1)
     ids = np.full((len(rows) + -len(rows) % size, length), -1, np.int32)
     for place, row in zip(ids, rows, strict=False):
