@@ -62,7 +62,18 @@ from_conda_forge() {
 }
 
 in_parallel() {
-    python -m pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal "$@"
+    # The workers fill the cores, so BLAS's own waiting threads would only take time from them.
+    OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 python -m pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal "$@"
+}
+
+# The arrays are tiny, so compiling is most of the time. The reference tests run the optimised code.
+compile_quickly() {
+    export XLA_FLAGS="--xla_backend_optimization_level=0 ${XLA_FLAGS:-}"
+    # The older code generator is faster, in the releases of XLA that still have it.
+    local older="--xla_cpu_use_fusion_emitters=false $XLA_FLAGS"
+    if (XLA_FLAGS=$older python -c 'import jax; jax.devices()' || exit) 2>/dev/null; then
+        XLA_FLAGS=$older
+    fi
 }
 
 has_kernel() {

@@ -72,7 +72,7 @@ def test_a_large_update_or_none_needs_no_finer_type(base, tmp_path):
     assert llm.merge(path, {UP: large, DOWN: nothing}, tmp_path / "out.gguf").types == {
         f"{UP}.weight": "Q4_0"
     }
-    assert llm.merge(path, {DOWN: nothing}, tmp_path / "out.gguf") == (1, {})
+    assert llm.merge(path, {DOWN: nothing}, tmp_path / "out.gguf") == (1, {}, None)
 
 
 def test_a_type_that_loses_the_update_is_reported(base, tmp_path):
