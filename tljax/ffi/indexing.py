@@ -33,7 +33,7 @@ def split(index: Sequence[Any], shape: tuple[int, ...]) -> tuple[tuple[Any, ...]
         elif part is None or part is Ellipsis:
             form.append(part)
         else:
-            own = np.nonzero(part) if part.dtype == bool else [part]
+            own: Any = np.nonzero(part) if part.dtype == bool else [part]
             arrays += [each if values.is_traced(each) else each.astype(np.int32) for each in own]
             form += [_ARRAY] * len(own)
     return tuple(form), arrays

@@ -23,7 +23,7 @@ _UNSUPPORTED = ("mirostat", "xtc_probability", "sequence")
 def sampling_settings(file: ModelFile) -> dict[str, float]:
     if ignored := [PREFIX + key for key in _UNSUPPORTED if np.any(file.metadata.get(PREFIX + key))]:
         warnings.warn(f"{file.path} sets {', '.join(ignored)}, which tljax does not apply", stacklevel=4)
-    settings = {
+    settings: dict[str, float] = {
         name: file.setting(PREFIX + key, kind)
         for key, (name, kind) in _NAMES.items()
         if PREFIX + key in file.metadata
