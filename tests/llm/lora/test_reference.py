@@ -79,7 +79,7 @@ def assert_llama_cpp_agrees(program, model_path, adapter_path, text_path):
 
 def test_llama_cpp_applies_every_kind_of_target(inputs, model, llama_cpp, tmp_path):
     adapter = random_adapter(model, scale=8.0) | {
-        "output": random_adapter(model, rank=2, scale=25.0)["output"]
+        "output": random_adapter(model, rank=2, scale=14.0)["output"]
     }
     lora.save(tmp_path / "a.gguf", adapter, model)
     (tmp_path / "text.txt").write_text(generated_text(0, 40))
