@@ -38,7 +38,7 @@ def squared_gradients(
     """Each matrix by name, last to first. A tied embedding comes twice. `advance` is told of each layer."""
     flows = run.embedded()
     for layer in range(run.config.layers):
-        weights = run.read(run.tensors(layer))
+        weights = run.read(layer)
         for batch, flow in enumerate(flows):
             spool[layer, batch] = np.asarray(flow.x).astype(jnp.bfloat16)
             flows[batch], _ = run.step(layer, weights, batch, flow)
@@ -48,7 +48,7 @@ def squared_gradients(
     flows, slopes = _through_head(run, flows)
     yield "token_embd.weight" if run.model.head is None else "output.weight", slopes
     for layer in reversed(range(run.config.layers)):
-        block, weights = run.config.blocks[layer], run.read(run.tensors(layer))
+        block, weights = run.config.blocks[layer], run.read(layer)
         stems = tuple(name.removesuffix(".weight") for name, w in weights.items() if isinstance(w, QTensor))
         sites = [f"{stem}.{end}" for stem in stems for end in ("out", "experts", "in")]
         found = []
@@ -129,7 +129,7 @@ def _backward(block: Block, call: Call, x: Array, inputs: Inputs, g: Array, g_st
     """The gradients of x and of the keys and values that were read, both sums of squares, and the inputs."""
 
     def run(x: Array, shared: Any, nudges: dict[str, Array]) -> Any:
-        hooks = {site: hook(site, jnp.add, nudge)[site] for site, nudge in nudges.items()}
+        hooks = {site: hook(site, jnp.add, nudge) for site, nudge in nudges.items()}
         x, state, seen = block(call, x, inputs._replace(shared=shared, hooks=hooks), None)
         return (x, None if g_state is None else state), seen
 

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from tljax.llm.files import ModelFile, Tensor
+from tljax.llm.files import ModelFile
 from tljax.llm.files.loading import read_model, read_weights
 from tljax.llm.files.values import first_not_finite
 from tljax.llm.model.block import Block
@@ -60,11 +60,9 @@ class Layerwise:
     def embedded(self) -> list[Flow]:
         return [Flow(self.model.embed(ids), {}) for ids in self.batches]
 
-    def tensors(self, layer: int) -> dict[str, Tensor]:
-        return {name: t for name, t in self.file.tensors.items() if name.startswith(f"blk.{layer}.")}
-
-    def read(self, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-        """Tensors of one layer, by their names within it."""
+    def read(self, layer: int) -> dict[str, Any]:
+        """A layer's weights, by their names within it."""
+        tensors = {name: t for name, t in self.file.tensors.items() if name.startswith(f"blk.{layer}.")}
         return {name.split(".", 2)[2]: w for name, w in read_weights(tensors, self.config).items()}
 
     def inputs(
@@ -109,7 +107,7 @@ class Layerwise:
         """The last layer's output [tokens, width], without the padding."""
         flows = self.embedded()
         for layer in range(self.config.layers):
-            weights = self.read(self.tensors(layer))
+            weights = self.read(layer)
             flows = [self.step(layer, weights, batch, flow)[0] for batch, flow in enumerate(flows)]
         return by_token([flow.x for flow in flows])[self.real]
 
@@ -136,9 +134,9 @@ def by_token(batches: Iterable[Array]) -> np.ndarray:
     return np.concatenate([np.asarray(batch).reshape(-1, *batch.shape[2:]) for batch in batches])
 
 
-def hook(site: str, function: Any, value: Array) -> Hooks:
-    """`function(value, activation)` at a site. A new value compiles nothing."""
-    return {site: (Hook(jax.tree_util.Partial(function, value), site, False),)}
+def hook(site: str, function: Any, value: Array) -> tuple[Hook]:
+    """The chain that applies `function(value, activation)` at a site. A new value compiles nothing."""
+    return (Hook(jax.tree_util.Partial(function, value), site, False),)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

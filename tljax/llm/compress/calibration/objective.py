@@ -25,15 +25,19 @@ class Evidence(NamedTuple):
     x: np.ndarray
     weights: np.ndarray
     original: np.ndarray | None = None
-    missing: np.ndarray | None = (
-        None  # [tokens, n], what the residual stream lacks where the matrix adds to it
-    )
+    # [tokens, n], what the residual stream lacks where the matrix adds to it
+    missing: np.ndarray | None = None
     tokens: np.ndarray | None = None  # the rows of `x` and `original` that it meets, if not all
 
     def of_expert(self, experts: np.ndarray, expert: int) -> "Evidence":
         """From that of a stack, whose `weights` are by choice and whose inputs are by choice or by token."""
         choices = np.flatnonzero(experts.ravel() == expert)
-        return self._replace(weights=self.weights[choices], tokens=choices // (experts.size // len(self.x)))
+        # The shares of a token's experts sum to one, so each has to add all that is missing.
+        missing = (
+            None if self.missing is None else self.missing[choices // (experts.size // len(self.missing))]
+        )
+        tokens = choices // (experts.size // len(self.x))
+        return self._replace(weights=self.weights[choices], missing=missing, tokens=tokens)
 
     def pieces(self) -> Iterator[tuple[slice, np.ndarray | slice, np.ndarray]]:
         for first in range(0, len(self.weights), _TOKENS_AT_ONCE):

@@ -17,8 +17,8 @@ from tljax.quant import QTensor
 from tljax.quant.matmul import fastest_activations
 
 # The maps whose outputs are added to the residual stream, and the site of what was added before them.
-_WRITERS = {"attn_output": None, "ssm_out": None, "ffn_down": "attn_out"}
-_LAST_MAPS = (*_WRITERS, "ffn_down_exps", "ffn_down_shexp")
+_WRITERS = {"attn_output": None, "ssm_out": None, "ffn_down": "attn_out", "ffn_down_exps": "attn_out"}
+_LAST_MAPS = (*_WRITERS, "ffn_down_shexp")
 _EMBEDDING = "token_embd.weight"
 # A tied head is the embedding too, where every direction of error counts alike.
 _TIED_DAMPING = 0.1
@@ -66,7 +66,7 @@ class _Layer:
         self, run: Layerwise, rounded: Layerwise, index: int, original: list[Flow], flows: list[Flow]
     ) -> None:
         self._run, self._index, self._flows, self._original = rounded, index, flows, original
-        self._block, self._weights = run.config.blocks[index], run.read(run.tensors(index))
+        self._block, self._weights = run.config.blocks[index], run.read(index)
         self.stages = run.stages(index, self._weights, original[0])
         sites = {"attn_out", "router", *(f"{stage[0]}.in" for stage in self.stages)}
         steps = [run.step(index, self._weights, batch, flow, sites) for batch, flow in enumerate(original)]
@@ -125,7 +125,7 @@ class _Layer:
 
 
 def _giving(values: Mapping[str, Array]) -> dict[str, Any]:
-    return {site: hook(site, _first, value)[site] for site, value in values.items()}
+    return {site: hook(site, _first, value) for site, value in values.items()}
 
 
 def _first(value: Array, _: Array) -> Array:
