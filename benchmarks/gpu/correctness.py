@@ -34,6 +34,9 @@ def checks(setting: Setting) -> Iterator[Check]:
         for name in setting.transforms(type, list(_TRANSFORMS)):
             yield f"{type}, {name}", lambda c=case, name=name: _verdict(_TRANSFORMS[name](c()))
     yield "a model's logits against the CPU's", functools.partial(_logits, setting)
+    yield "`extend` against the CPU's whole pass", functools.partial(_extended, setting)
+    yield "experts, and their gradient", functools.partial(_experts, setting)
+    yield "the delta rule and its gradient against the CPU's", functools.partial(_delta_rule, setting)
 
 
 class _Case:
@@ -108,6 +111,55 @@ def _logits(setting: Setting) -> tuple[str, bool]:
             expected = np.asarray(run(model, tokens))
         with setting.on_device():
             errors.append(_error(run(*jax.device_put((model, tokens), jax.devices()[0])), expected))
+    return _verdict(*errors, tolerance=LOGITS_TOLERANCE)
+
+
+def _extended(setting: Setting) -> tuple[str, bool]:
+    """A prompt, and then one token against its cache."""
+    tokens = np.arange(1, max(setting.sequence_lengths) + 2, dtype=np.int32) * 7 % generated.CONFIG.vocab_size
+    with _on_cpu():
+        model = generated.model()
+        expected = np.asarray(model(tokens))
+    with setting.on_device():
+        model, extend = jax.device_put(model, jax.devices()[0]), jax.jit(type(model).extend)
+        first, cache = extend(model, tokens[:-1], model.init_cache(64))
+        got = jnp.concatenate([first, extend(model, tokens[-1:], cache)[0]])
+    return _verdict(_error(got, expected), tolerance=LOGITS_TOLERANCE)
+
+
+def _experts(setting: Setting) -> tuple[str, bool]:
+    count, n, k, errors = 4, 48, 256, []
+    with _on_cpu():
+        flat = generated.weight("Q4_K", count * n, k)
+        stack = tl.QTensor.from_bytes(flat.to_bytes(), "Q4_K", (count, n, k))
+        w = np.asarray(tl.dequantize(flat), np.float64).reshape(count, n, k)
+
+    def both(x: jax.Array, stack: tl.QTensor, chosen: jax.Array) -> tuple[jax.Array, jax.Array]:
+        y, pull_back = jax.vjp(lambda x: tl.qmatmul(x, stack, experts=chosen), x)
+        return y, pull_back(y)[0]
+
+    for rows in setting.sequence_lengths:
+        x, chosen = generated.activations(rows, k), (np.arange(rows)[:, None] + [1, 3]) % count
+        with setting.on_device():
+            y, gradient = jax.jit(both)(*jax.device_put((x, stack, chosen), jax.devices()[0]))
+        expected = np.einsum("mk,munk->mun", x, w[chosen])
+        errors += [_error(y, expected), _error(gradient, np.einsum("mun,munk->mk", expected, w[chosen]))]
+    return _verdict(*errors)
+
+
+def _delta_rule(setting: Setting) -> tuple[str, bool]:
+    @jax.jit
+    def both(*operands: jax.Array) -> list[jax.Array]:
+        results, pull_back = jax.vjp(tl.gated_delta_rule, *operands)
+        return [*results, *pull_back(results)]
+
+    errors = []
+    for length in setting.sequence_lengths:
+        q, k, v = (generated.activations(length, 2, 16, seed=seed) / 4 for seed in range(3))
+        rate, state = abs(generated.activations(length, 2)) / 4, generated.activations(2, 16, 16)
+        with _on_cpu():
+            expected = jax.device_get(both(q, k, v, -rate, rate, state))
+        errors += map(_error, both(q, k, v, -rate, rate, state), expected)
     return _verdict(*errors, tolerance=LOGITS_TOLERANCE)
 
 

@@ -21,9 +21,9 @@ CONFIG = Config(
 )
 _MATRICES = {
     "attn_q": ("Q4_K", 256, 256),
-    "attn_k": ("Q8_0", 128, 256),
+    "attn_k": ("Q4_0", 128, 256),
     "attn_v": ("Q8_0", 128, 256),
-    "attn_output": ("Q4_K", 256, 256),
+    "attn_output": ("Q5_K", 256, 256),
     "ffn_gate": ("Q5_0", 768, 256),
     "ffn_up": ("Q5_0", 768, 256),
     "ffn_down": ("Q6_K", 256, 768),

@@ -16,14 +16,14 @@ pytestmark = pytest.mark.cuda_compiler
 # Thread blocks take several groups of rows, and the last is ragged. k takes two steps that overlap, and
 # ends in an odd block.
 N = 4300
-K = {"Q4_K": 3840, "Q6_K": 3840, "Q5_0": 2016, "Q8_0": 2016}
+K = {"Q4_K": 3840, "Q6_K": 3840, "Q5_0": 2016, "Q8_0": 2016, "Q5_K": 3840, "Q4_0": 2016}
 MAIN_CARDS = [sm for sm in cards.capabilities(insist=True) if sm in (75, 80, 89, 90)]
 DECODE_STEP, WIDE_GRADIENT = ("decode step",), ("gradient", "Q4_K", 16, 8192, 4096)
 EXPERTS = ("experts", "Q4_K", 1), ("experts", "Q6_K", 128)
 
 KERNELS = [(sm, type, 1, N, k) for sm in cards.capabilities(insist=True) for type, k in K.items()]
 KERNELS += [(sm, type, 8, N, k) for sm in MAIN_CARDS for type, k in K.items()]
-KERNELS += [(90, type, m, N, K[type]) for m, type in enumerate([*DECODERS, "Q4_K", "Q6_K"], start=2)]
+KERNELS += [(90, type, m, N, K[type]) for m, type in enumerate(DECODERS, start=2)]
 KERNELS += [(90, type, 1, 2048, 2048) for type in DECODERS]
 # Threads left over, within a warp and across warps.
 KERNELS += [
@@ -31,6 +31,7 @@ KERNELS += [
     (90, "Q6_K", 2, 20, 256),
     (90, "Q5_0", 1, 3, 32),
     (90, "Q8_0", 3, 40, 96),
+    (90, "Q4_0", 2, 3, 32),
 ]
 
 

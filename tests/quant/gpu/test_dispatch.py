@@ -25,7 +25,7 @@ def known_release(monkeypatch):
     """These tests hold for a jax newer than the table, and each sees its own warnings."""
     monkeypatch.setattr(jax, "__version_info__", min(jax.__version_info__, max(cards.COMPILES)))
     monkeypatch.delenv("TLJAX_KERNEL", raising=False)
-    monkeypatch.setattr(cards, "_present", list)
+    monkeypatch.setattr(cards, "_present", dict)
     kernels._warn_slow_path.cache_clear()
 
 
@@ -88,7 +88,7 @@ def test_lowers_under_shard_map():
     "changes",
     [
         {"x_shape": (9, 256)},
-        {"type": "Q5_K"},
+        {"type": "Q3_K"},
         {"n": 1 << 23},
         {"function": lambda x, q: tl.qmatmul(x, q, kernel="xla")},
     ],

@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 import tljax as tl
 from benchmarks.gpu import interpreter
 from tests.quant.reference import normal, random_weight, relative_error
-from tljax.quant.kernels.pallas import tiling
+from tljax.quant.kernels.pallas import Fused, cards, proof, tiling
 from tljax.quant.kernels.pallas.matvec import matvec
 
 
@@ -33,6 +33,10 @@ def interpret(x, tiles, spec, chosen):
         ("Q6_K", 1, 70, 2816, 16, 4),
         ("Q5_0", 1, 150, 608, 8, 4),
         ("Q8_0", 1, 150, 2144, 16, 1),
+        ("Q5_K", 1, 40, 1280, 16, 4),
+        ("Q4_0", 1, 150, 608, 8, 4),
+        pytest.param("Q5_K", 3, 20, 512, 8, 8, marks=pytest.mark.slow),
+        pytest.param("Q4_0", 5, 33, 1056, 16, 1, marks=pytest.mark.slow),
         ("Q4_K", 8, 20, 512, 8, 8),
         ("Q6_K", 3, 1, 1024, 8, 8),
         ("Q5_0", 5, 16, 128, 16, 1),
@@ -62,6 +66,32 @@ def test_an_infinite_x_stays_in_its_own_row():
     got = interpret(x, q.data, q.spec, tiling.choose(q.spec, 1))
     assert not np.isfinite(got[0]).any()
     assert relative_error(got[1], x[1] @ w.T) < 1e-6
+
+
+@pytest.mark.parametrize("fault", [None, "wrong", "refused"])
+def test_a_card_that_fails_its_first_product_takes_the_xla_kernel(monkeypatch, recwarn, fault):
+    rows, right = [], Fused._matvec
+
+    def on_card(self, x, tiles, spec):
+        rows.append(len(x))
+        if fault == "refused":
+            raise RuntimeError("no such instruction")
+        return right(self, x, tiles, spec) * (1.001 if fault else 1)
+
+    monkeypatch.setattr(Fused, "_matvec", on_card)
+    monkeypatch.setattr(cards, "_present", lambda: {interpreter.CARD: jax.devices()[0]})
+    monkeypatch.setattr(proof, "_SHAPE", (16, 64))
+    monkeypatch.setattr(proof, "_ROWS", (1,))
+    (q, w), x, kernel = (
+        random_weight("Q4_0", 16, 32),
+        normal(2, 32),
+        Fused(interpreter.CARD, interpreter.PARAMS),
+    )
+    interpreter.checked(lambda: None)
+    (got,) = jax.jit(lambda x, tiles: kernel.forward(x, [tiles], [q.spec], False))(x, q.data)
+    assert relative_error(got, x @ w.T) < 1e-6
+    assert rows == ([1] if fault else [1, 2])
+    assert sum("XLA kernel" in str(warning.message) for warning in recwarn) == bool(fault)
 
 
 def test_a_read_out_of_bounds_would_be_caught():

@@ -7,7 +7,7 @@ from typing import Any
 from jax import Array, lax
 
 from tljax.quant.kernels import xla
-from tljax.quant.kernels.pallas import tiling
+from tljax.quant.kernels.pallas import cards, proof, tiling
 from tljax.quant.kernels.pallas.cards import Card
 from tljax.quant.kernels.pallas.decoders import DECODERS
 from tljax.quant.qtensor import Spec
@@ -32,9 +32,9 @@ class Tiled:
         """x [m, k] @ w.T for each weight."""
         return xla.forward(x, weights, specs, int8, CHUNK_VALUES, self._precision(len(x)))
 
-    def backward(self, g: Array, tiles: Array, spec: Spec) -> Array:
+    def backward(self, g: Array, tiles: Array, spec: Spec, rounded: bool = False) -> Array:
         """g [m, n] @ w."""
-        return xla.backward(g, tiles, spec, CHUNK_VALUES, self._precision(len(g)))
+        return xla.backward(g, tiles, spec, rounded, CHUNK_VALUES, self._precision(len(g)))
 
     def describe(self) -> str:
         return "xla"
@@ -57,14 +57,21 @@ class Fused(Tiled):
         return f"pallas ({self.card.name}, sm_{self.card.capability})"
 
     def _forward(self, x: Array, tiles: Array, spec: Spec, int8: bool) -> Array:
-        if len(x) > MOST_ROWS or spec.format.name not in DECODERS or not 0 < tiles.size < _MOST_WORDS:
+        fits = len(x) <= MOST_ROWS and spec.format.name in DECODERS and 0 < tiles.size < _MOST_WORDS
+        if not (fits and self._is_trusted(spec.format.name)):
             return super().forward(x, [tiles], [spec], int8)[0]
+        return self._matvec(xla.round_to_int8(x, spec) if int8 else x, tiles, spec)
+
+    def _matvec(self, x: Array, tiles: Array, spec: Spec) -> Array:
         from tljax.quant.kernels.pallas.matvec import matvec
 
         chosen = tiling.choose(spec, self.card.multiprocessors)
-        return matvec(
-            xla.round_to_int8(x, spec) if int8 else x, tiles, spec, self.card, chosen, self.interpret
-        )
+        return matvec(x, tiles, spec, self.card, chosen, self.interpret)
+
+    def _is_trusted(self, type: str) -> bool:
+        """A card that is not in this machine cannot be asked."""
+        device = cards.device_of(self.card)
+        return device is None or proof.passes(self._matvec, type, device)
 
     def _precision(self, rows: int) -> Any:
         if rows > MOST_ROWS and self.card.capability in _FAST_TENSOR_CORES:

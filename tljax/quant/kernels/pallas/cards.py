@@ -70,9 +70,17 @@ def obstacle(card: Card, insist: bool) -> str | None:
     return None
 
 
-def _present() -> list[Card]:
+def device_of(card: Card) -> Any:
+    """One of this machine's devices that is such a card, or None."""
+    return _present().get(card)
+
+
+def _present() -> dict[Card, Any]:
     try:
         devices = jax.local_devices(backend="cuda")
     except RuntimeError:
-        return []
-    return [Card(d.device_kind, int(d.compute_capability.replace(".", "")), d.core_count) for d in devices]
+        return {}
+    return {
+        Card(d.device_kind, int(d.compute_capability.replace(".", "")), d.core_count): d
+        for d in reversed(devices)
+    }

@@ -85,18 +85,29 @@ def _move(word: Array, source: int, target: int) -> Array:
     return word >> (source - target) if source > target else word << (target - source)
 
 
-def _q4_k(block: Block) -> Iterator[SubBlock]:
+def _six_bit_scales(block: Block, codes: Callable[[int, int], Bytes]) -> Iterator[SubBlock]:
+    """The sub-blocks of Q4_K and Q5_K, where `codes(j, i)` gives word i of sub-block j."""
     halves, low_scales, low_mins, rest = (block.words[i] for i in range(4))
     d, dmin = _half(halves), _half(halves >> 16)
     scales = low_scales, (rest & _LOW_NIBBLES) | (low_scales >> 2 & _FIFTH_AND_SIXTH_BITS)
     mins = low_mins, (rest >> 4 & _LOW_NIBBLES) | (low_mins >> 2 & _FIFTH_AND_SIXTH_BITS)
     for j in range(8):
         scale, minimum = (block.number(Bytes(bits[j // 4], width=6), j % 4) for bits in (scales, mins))
-        codes = {
-            8 * j + i: Bytes(block.words[4 + j // 2 * 8 + i], shift=j % 2 * 4, width=4)
-            for i in range(0, 8, block.lanes)
-        }
-        yield SubBlock(d * scale, codes, dmin * minimum)
+        yield SubBlock(d * scale, {8 * j + i: codes(j, i) for i in range(0, 8, block.lanes)}, dmin * minimum)
+
+
+def _q4_k(block: Block) -> Iterator[SubBlock]:
+    return _six_bit_scales(
+        block, lambda j, i: Bytes(block.words[4 + j // 2 * 8 + i], shift=j % 2 * 4, width=4)
+    )
+
+
+def _q5_k(block: Block) -> Iterator[SubBlock]:
+    def codes(j: int, i: int) -> Bytes:
+        low = _move(block.words[12 + j // 2 * 8 + i], j % 2 * 4, 0) & _LOW_NIBBLES
+        return Bytes(low | (_move(block.words[4 + i], j, 4) & _FIFTH_BITS))
+
+    return _six_bit_scales(block, codes)
 
 
 def _q6_k(block: Block) -> Iterator[SubBlock]:
@@ -110,6 +121,13 @@ def _q6_k(block: Block) -> Iterator[SubBlock]:
         high = _move(block.words[32 + 8 * half + i], 2 * quarter, 4) & _FIFTH_AND_SIXTH_BITS
         scale = block.number(_signed(scales[at // 16]), at // 4 % 4)
         yield SubBlock(d * scale, {at: Bytes(low | high, bias=32)})
+
+
+def _q4_0(block: Block) -> Iterator[SubBlock]:
+    codes = {
+        at: Bytes(block.words[at % 4], shift=at // 4 * 4, width=4, bias=8) for at in range(0, 8, block.lanes)
+    }
+    yield SubBlock(_half(block.words[LONE_SCALE]), codes)
 
 
 def _q5_0(block: Block) -> Iterator[SubBlock]:
@@ -131,4 +149,6 @@ DECODERS = {
     "Q6_K": Decoder(_q6_k, common=range(48, 52), dealt=range(48), lanes=(4, 8)),
     "Q5_0": Decoder(_q5_0, common=range(1), dealt=range(1, 5), lanes=(1, 2, 4)),
     "Q8_0": Decoder(_q8_0, common=range(0), dealt=range(8), lanes=(1, 2, 4, 8)),
+    "Q5_K": Decoder(_q5_k, common=range(4), dealt=range(4, 44), lanes=(4, 8)),
+    "Q4_0": Decoder(_q4_0, common=range(0), dealt=range(4), lanes=(1, 2, 4)),
 }
