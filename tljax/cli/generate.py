@@ -2,15 +2,14 @@
 
 import argparse
 import dataclasses
-import json
 import sys
 from collections.abc import Iterator
-from typing import Any
 
 from tljax import llm
 from tljax.cli.shared import OpenedModel, add_model_options, at_least, expanded, say
 from tljax.llm.choosing import Sampling
 from tljax.llm.data.text_file import read_text
+from tljax.llm.files.disk import parse_json
 from tljax.llm.prompts import Framing
 
 
@@ -54,9 +53,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     sampling = Sampling(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Sampling)})
-    variables = _json(args.chat_template_kwargs, dict, "--chat-template-kwargs")
+    variables = parse_json("--chat-template-kwargs", args.chat_template_kwargs)
     variables |= {} if args.think is None else {"enable_thinking": args.think}
-    tools = args.tools and _json(read_text(args.tools), list, args.tools)
+    tools = args.tools and parse_json(args.tools, read_text(args.tools), list)
     framing, opened = Framing(args.raw, args.system, tools, variables), OpenedModel(args)
     if args.prompt is None and (args.raw or not opened.tokenizer.has_chat_template):
         cause = "--raw continues a text" if args.raw else f"{args.model} has no chat template"
@@ -71,16 +70,6 @@ def run(args: argparse.Namespace) -> None:
         _show(llm.stream(model, opened.tokenizer, args.prompt[0], **options))
     else:
         _show(iter(["\n\n".join(llm.generate(model, opened.tokenizer, args.prompt, **options))]))
-
-
-def _json(text: str, kind: type, source: object) -> Any:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{source} holds invalid JSON: {error}") from None
-    if not isinstance(value, kind):
-        raise ValueError(f"{source} should hold a JSON {'list' if kind is list else 'object'}")
-    return value
 
 
 def _show(pieces: Iterator[str]) -> None:

@@ -6,6 +6,7 @@ import struct
 import numpy as np
 import pytest
 
+from tests.llm.files.fuzz import mutated
 from tests.llm.refusals import refused
 from tests.llm.tiny_checkpoints import write_checkpoint
 from tests.llm.tiny_models import tiny_model, tokenizer_metadata, write_tiny_model
@@ -129,23 +130,6 @@ def test_checkpoint_cloned_without_lfs(tmp_path):
         open_model(tmp_path)
 
 
-def mutated(data, reach, random):
-    """A few bytes within `reach` of the start are flipped, set to an extreme, removed or repeated."""
-    data = bytearray(data)
-    for _ in range(random.integers(1, 3)):
-        at, width = int(random.integers(reach)), int(random.choice([1, 4, 8]))
-        match random.integers(8):
-            case 0:
-                del data[at : at + width]
-            case 1:
-                data[at:at] = data[at : at + width]
-            case 2 | 3:
-                data[at : at + width] = bytes([random.choice([0, 0x7F, 0xFF])]) * width
-            case _:
-                data[at] ^= 1 << random.integers(8)
-    return data
-
-
 def opens(source):
     """Whether everything short of running the model works. Only a one-line refusal may stop it."""
     try:
@@ -165,7 +149,7 @@ def count_survivors(source, path, reach, trials):
     random, original = np.random.default_rng(0), path.read_bytes()
     survivors = 0
     for _ in range(trials):
-        path.write_bytes(mutated(original, min(reach, len(original) - 8), random))
+        path.write_bytes(mutated(original, reach, random))
         survivors += opens(source)
     return survivors
 
@@ -174,16 +158,7 @@ TRIALS = [400, pytest.param(5000, marks=pytest.mark.slow)]
 
 
 @pytest.mark.parametrize("trials", TRIALS)
-def test_mutated_gguf(tmp_path, trials):
-    path = write_tiny_model(tmp_path / "model.gguf", layers=1, width=32, ffn_width=32, type="Q8_0")
-    header_bytes = path.stat().st_size - sum(tensor.nbytes for tensor in read_gguf(path).tensors.values())
-    assert 0 < count_survivors(path, path, header_bytes, trials) < trials
-
-
-@pytest.mark.parametrize("trials", TRIALS)
-@pytest.mark.parametrize(
-    "name", ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
-)
+@pytest.mark.parametrize("name", ["config.json", "tokenizer_config.json"])
 def test_mutated_checkpoint(tmp_path, name, trials):
     assert opens(write_checkpoint(tmp_path))
     assert count_survivors(tmp_path, tmp_path / name, 2000, trials // 4) < trials // 4

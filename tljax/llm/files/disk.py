@@ -41,13 +41,15 @@ def read_whole(path: Path) -> bytes:
     return path.read_bytes()
 
 
-def parse_json(path: Path, raw: bytes) -> dict[str, Any]:
+def parse_json(source: Path | str, raw: bytes | str, kind: type = dict) -> Any:
     try:
         parsed = json.loads(raw)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} holds invalid JSON: {error}") from None
-    if not isinstance(parsed, dict):
-        raise ValueError(f"{path} should hold a JSON object, got {type(parsed).__name__}")
+        raise ValueError(f"{source} holds invalid JSON: {error}") from None
+    if not isinstance(parsed, kind):
+        raise ValueError(
+            f"{source} should hold a JSON {'list' if kind is list else 'object'}, got {type(parsed).__name__}"
+        )
     return parsed
 
 

@@ -35,7 +35,7 @@ class _Piece(NamedTuple):
 def load(source: str | os.PathLike[str], activations: str = "f32") -> tuple[Model, Tokenizer]:
     """Open a GGUF file, a checkpoint folder, a hub id, or `owner/repo:Q4_K_M`. The weights stay packed.
 
-    `activations="int8"` is ggml's mode, and faster on a CPU.
+    `activations="int8"` is ggml's mode, and faster on a CPU. "integer" also makes gradients faster.
     """
     check_activations(activations)
     file = open_model(source)

@@ -1,9 +1,13 @@
 """GGUF's table of tokens, with one row for each row of the embedding."""
 
+import re
 from enum import IntEnum
 from pathlib import Path
 
+from tljax.llm.files.model_file import shown
+
 MAX_TOKENS = 1 << 21
+_SURROGATE = re.compile("[\ud800-\udfff]")
 # Files often name only one end token, so the others are known by their text.
 STOP_TEXTS = (
     "</s>",
@@ -61,6 +65,8 @@ class TokenTable:
         self.scores = [-10000.0] * size
 
     def put(self, index: int, text: str, kind: int, score: float = 0.0) -> None:
+        if _SURROGATE.search(text):
+            raise ValueError(f"{self._folder}: the token {shown(text)} holds half of a surrogate pair")
         if 0 <= index < len(self.tokens):
             self.tokens[index], self.types[index], self.scores[index] = text, kind, score
         # A padding token added without resizing the embedding is common, and the model never uses it.
@@ -68,3 +74,14 @@ class TokenTable:
             raise ValueError(
                 f"{self._folder}: the tokenizer has the id {index}, but vocab_size is {len(self.tokens)}"
             )
+
+
+def by_id(path: Path, vocabulary: dict[str, int]) -> dict[int, str]:
+    """A vocabulary that JSON gives by text."""
+    texts: dict[int, str] = {}
+    for text, index in vocabulary.items():
+        if texts.setdefault(index, text) != text:
+            raise ValueError(
+                f"{path} gives the id {shown(index)} to both {shown(texts[index])} and {shown(text)}"
+            )
+    return texts

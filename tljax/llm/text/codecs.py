@@ -108,7 +108,7 @@ class ByteLevel(ListedMerges):
         )
 
     def _encode_word(self, word: str) -> list[int]:
-        return super()._encode_word(word.encode().decode("latin-1").translate(_BYTE_TO_LETTER))
+        return super()._encode_word(utf8(word).decode("latin-1").translate(_BYTE_TO_LETTER))
 
     def _spell(self, symbol: str) -> list[str]:
         return list(symbol)
@@ -171,7 +171,7 @@ class SentencePiece(Codec):
 
 
 def _byte_pieces(symbol: str) -> list[str]:
-    return [f"<0x{byte:02X}>" for byte in symbol.encode()]
+    return [f"<0x{byte:02X}>" for byte in utf8(symbol)]
 
 
 def _piece_bytes(vocabulary: Vocabulary, token: int) -> bytes:

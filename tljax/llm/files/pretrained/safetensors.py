@@ -4,6 +4,7 @@ The safetensors package maps the whole file, which would count towards peak memo
 cannot give raw bytes.
 """
 
+import itertools
 import os
 from pathlib import Path
 from typing import Any
@@ -63,7 +64,12 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
         stream.seek(8)
         entries = parse_json(path, stream.read(length))
     entries.pop("__metadata__", None)
-    return {name: _tensor(path, opened, 8 + length, name, entry) for name, entry in entries.items()}
+    tensors = {name: _tensor(path, opened, 8 + length, name, entry) for name, entry in entries.items()}
+    # The format has no gaps, which is all that shows bytes to have moved.
+    bounds = [0, *itertools.chain(*sorted(entry["data_offsets"] for entry in entries.values()))]
+    if bounds[::2] != [*bounds[1::2], opened.st_size - 8 - length]:
+        raise ValueError(f"{path} is corrupt: its tensors overlap, or do not fill it")
+    return tensors
 
 
 def _tensor(path: Path, opened: os.stat_result, start: int, name: str, entry: Any) -> Tensor:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tljax.llm.files.model_file import shown
-from tljax.llm.files.token_table import TokenTable, TokenType
+from tljax.llm.files.token_table import TokenTable, TokenType, by_id
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LLAMA3 = (
@@ -51,24 +51,25 @@ def read_tokenizer_json(
     if model.get("type", "BPE") != "BPE" or has_affixes:
         raise ValueError(f"{path}: only byte-level BPE and SentencePiece BPE tokenizers are supported")
     merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
+    texts = by_id(path, model["vocab"])
     normalizers = _steps(described.get("normalizer"), "normalizers")
     splitters = _steps(described.get("pre_tokenizer"), "pretokenizers")
     splitters += _steps(described.get("piece_normalizer"), "piece_normalizers")
     if model.get("byte_fallback"):
         prepends = _prepends(path, normalizers + splitters)
         if not is_gemma4:
-            _fill_pieces(table, model, _scores(merges), -float(len(merges)))
+            _fill_pieces(table, texts, _scores(merges), -float(len(merges)))
             return {"model": "llama", "pre": "default", "add_space_prefix": prepends}
         if prepends:
             raise ValueError(f"{path} puts a space before the text, which is not supported for Gemma 4")
-        _fill_pieces(table, model, {}, -1000.0)
+        _fill_pieces(table, texts, {}, -1000.0)
         return {"model": "gemma4", "add_space_prefix": False, "merges": merges}
     settings: dict[str, Any] = {"model": "gpt2", "pre": _rule_name(path, model, splitters), "merges": merges}
     for step in normalizers:
         if step["type"] != "NFC":
             raise ValueError(f"{path}: the normalizer {shown(step['type'])} is not supported")
         settings["normalizer.nfc"] = True
-    for text, index in model["vocab"].items():
+    for index, text in texts.items():
         table.put(index, text, TokenType.NORMAL)
     return settings
 
@@ -141,7 +142,7 @@ def _scores(merges: list[str]) -> dict[str, float]:
     return scores
 
 
-def _fill_pieces(table: TokenTable, model: dict[str, Any], scores: dict[str, float], default: float) -> None:
-    for text, index in model["vocab"].items():
+def _fill_pieces(table: TokenTable, texts: dict[int, str], scores: dict[str, float], default: float) -> None:
+    for index, text in texts.items():
         is_byte = text.startswith("<0x") and re.fullmatch(r"<0x[0-9A-F]{2}>", text)
         table.put(index, text, TokenType.BYTE if is_byte else TokenType.NORMAL, scores.get(text, default))

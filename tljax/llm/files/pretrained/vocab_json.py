@@ -5,7 +5,7 @@ from typing import Any
 
 from tljax.llm.files.disk import read_json, read_whole
 from tljax.llm.files.model_file import shown
-from tljax.llm.files.token_table import TokenTable, TokenType
+from tljax.llm.files.token_table import TokenTable, TokenType, by_id
 
 _CLASSES: dict[str, dict[str, Any]] = {
     "GPT2Tokenizer": {"pre": "gpt-2"},
@@ -30,6 +30,6 @@ def read_vocab_json(path: Path, options: dict[str, Any], table: TokenTable) -> d
             raise ValueError(
                 f"{path.with_name('merges.txt')}: the line {shown(merge)} is not a pair of tokens"
             )
-    for text, index in read_json(path).items():
+    for index, text in by_id(path, read_json(path)).items():
         table.put(index, text, TokenType.NORMAL)
     return {"model": "gpt2", "merges": merges} | _CLASSES[name]
