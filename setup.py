@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import platform
+import sys
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -13,7 +14,16 @@ SOURCES = Path("tljax/native/src")
 FLAGS = ["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-fno-strict-aliasing", "-pthread", "-w"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-X86_SETS = {"avx2": AVX2, "avx512": AVX512, "avx512vnni": [*AVX512, "-mavx512vnni"]}
+X86_SETS = {
+    "avx2": AVX2,
+    "avxvnni": [*AVX2, "-mavxvnni"],
+    "avx512": AVX512,
+    "avx512vnni": [*AVX512, "-mavx512vnni"],
+}
+ARM_SETS = {"neondot": ["-march=armv8.2-a+dotprod"], "neoni8mm": ["-march=armv8.2-a+dotprod+i8mm"]}
+SETS_BY_MACHINE = {"x86_64": X86_SETS, "aarch64": ARM_SETS, "arm64": ARM_SETS}
+# Python may be built for macOS 10.9, whose C++ library lacks parts of C++17. jaxlib needs 11 too.
+PLATFORM_FLAGS = ["-mmacosx-version-min=11.0"] if sys.platform == "darwin" else []
 
 
 class BuildLibraries(build_ext):
@@ -37,14 +47,19 @@ def library(name: str, flags: list[str]) -> Extension:
         sources=[(SOURCES / "handlers.cc").as_posix()],
         depends=sorted(path.as_posix() for path in SOURCES.iterdir()),
         include_dirs=[str(SOURCES)],
-        extra_compile_args=[*FLAGS, *flags, "-isystem", str(jaxlib / "include")],
-        extra_link_args=["-pthread"],
+        extra_compile_args=[*FLAGS, *PLATFORM_FLAGS, *flags, "-isystem", str(jaxlib / "include")],
+        extra_link_args=["-pthread", *PLATFORM_FLAGS],
         optional=True,
     )
 
 
-instruction_sets = {"portable": []} | (X86_SETS if platform.machine() == "x86_64" else {})
-setup(
-    ext_modules=[library(name, flags) for name, flags in instruction_sets.items()],
-    cmdclass={"build_ext": BuildLibraries},
-)
+if __name__ == "__main__":
+    if (
+        sys.platform == "darwin"
+    ):  # A universal Python would also give each set's flags to the other processor.
+        os.environ.setdefault("ARCHFLAGS", f"-arch {platform.machine()}")
+    instruction_sets = {"portable": []} | SETS_BY_MACHINE.get(platform.machine(), {})
+    setup(
+        ext_modules=[library(name, flags) for name, flags in instruction_sets.items()],
+        cmdclass={"build_ext": BuildLibraries},
+    )

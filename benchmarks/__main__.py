@@ -16,6 +16,7 @@ SUITES = (
     "architectures",
     "release",
     "kernels",
+    "arm",
     "command",
     "lora",
     "quantize",

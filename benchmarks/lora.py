@@ -99,8 +99,12 @@ class _Side(ProcessPoolExecutor):
 
 def run(size: str = "1.7B") -> Iterator["Row"]:
     from benchmarks import peers
+    from benchmarks.training import gradient_cosine, held_out_loss, mixed_lengths
 
     yield from short_steps(size)
+    yield gradient_cosine(peers.model_file(size, "Q4_K_M"))
+    yield mixed_lengths(peers.model_file(size, "Q4_K_M"))
+    yield held_out_loss(peers.model_file("135M", "Q4_K_M"))
     yield long_step(size, peers.model_file(size, "Q4_K_M"))
 
 
@@ -112,19 +116,20 @@ def short_steps(size: str) -> Iterator["Row"]:
     path, what = peers.model_file(size, "Q4_K_M"), f"{size} LoRA step, {TOKENS} tokens"
     with (
         _Side(_our_step, path, TOKENS, "f32", False) as f32,
-        _Side(_our_step, path, TOKENS, "int8", False) as int8,
+        _Side(_our_step, path, TOKENS, "integer", False) as integer,
         _Side(_peer_step, size, peers.THREADS) as peer,
     ):
-        *ours, theirs = race(f32, int8, peer, rounds=2)
-        for mode, seconds in zip(("f32", "int8"), ours, strict=True):
-            yield Row(f"{what}, {mode}", "tokens/s", TOKENS / seconds, PEER, TOKENS / theirs, ">= 1.25")
-        yield Row(f"{what}, f32, peak memory", "GB", f32.peak(), PEER, peer.peak(), "<= 0.3")
+        exact, default, theirs = (TOKENS / seconds for seconds in race(f32, integer, peer, rounds=3))
+        yield Row(f"{what}, integer", "tokens/s", default, PEER, theirs, ">= 2")
+        yield Row(f"{what}, f32", "tokens/s", exact, PEER, theirs, ">= 1.25")
+        yield Row(f"{what}, integer, peak memory", "GB", integer.peak(), PEER, peer.peak(), "<= 0.3")
+        yield Row(f"{what}, integer, peak memory", "GB", integer.peak(), "f32", f32.peak(), "<= 1")
 
 
 def long_step(name: str, path: Path) -> "Row":
     from benchmarks.timing import Row
 
-    with _Side(_our_step, path, LONG_TOKENS, "f32", True) as ours:
+    with _Side(_our_step, path, LONG_TOKENS, "integer", True) as ours:
         ours()
-        measure = f"{name} LoRA step, {LONG_TOKENS:,} tokens, f32, remat, peak memory"
+        measure = f"{name} LoRA step, {LONG_TOKENS:,} tokens, remat, peak memory"
         return Row(measure, "GB", ours.peak(), "the limit", 4, "<= 1")

@@ -1,9 +1,13 @@
 """Whole models beside llama.cpp: the same Q4_K_M file and threads, and int8 activations."""
 
+import ctypes
+import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 
@@ -12,6 +16,7 @@ from benchmarks.timing import Row, interleave, seconds
 from tljax import llm
 from tljax.llm.decoding import Decoder
 from tljax.llm.speed import decode_speed, fill, prompt_speed
+from tljax.quant import memory
 
 ROUNDS = 3
 
@@ -32,12 +37,21 @@ def warm_decoder(size: str, slots: int = 1) -> Decoder:
 
 
 def read_bandwidth() -> float:
-    """GB/s of NumPy's fastest reduction over a gigabyte, on all threads."""
-    parts = [np.ones((1 << 27) // peers.THREADS, np.uint64) for _ in range(peers.THREADS)]
-    with ThreadPoolExecutor(peers.THREADS) as pool:
-        return (
-            2**30 / 1e9 / min(seconds(lambda: list(pool.map(np.bitwise_or.reduce, parts))) for _ in range(5))
-        )
+    """GB/s over a gigabyte in huge pages, by the fastest of the loops in bandwidth.cc, on all threads."""
+    (words,) = memory.reserve([(1 << 28,)])
+    words.fill(1)
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(peers.THREADS) as pool:
+        source, built = Path(__file__).with_name("bandwidth.cc"), Path(folder, "bandwidth.so")
+        peers.run("c++", "-O3", "-march=native", "-shared", "-fPIC", source, "-o", built)
+        read, parts = ctypes.CDLL(str(built)).read_in_streams, np.array_split(words, peers.THREADS)
+
+        def timed(streams: int) -> float:
+            def own(part: np.ndarray) -> int:
+                return read(ctypes.c_void_p(part.ctypes.data), ctypes.c_long(part.nbytes), streams)
+
+            return statistics.median(seconds(lambda: list(pool.map(own, parts))) for _ in range(9))
+
+        return words.nbytes / 1e9 / min(map(timed, (1, 2, 4, 8)))
 
 
 def short_context(size: str) -> Iterator[Row]:
@@ -45,22 +59,22 @@ def short_context(size: str) -> Iterator[Row]:
     ours, peer = interleave(
         lambda: decode_speed(decoder, 64), lambda: peers.llama_speed(path, decode=64), rounds=2 * ROUNDS - 1
     )
-    yield Row(f"{size} decode, 64 tokens", "tokens/s", ours, "llama.cpp", peer, ">= 1.25")
+    yield Row(f"{size} decode, 64 tokens", "tokens/s", ours, "llama.cpp", peer, ">= 1.4")
     if size == "1.7B":
         streamed = ours * path.stat().st_size / 1e9
         yield Row("1.7B decode, weights read", "GB/s", streamed, "memory", read_bandwidth(), "or >= 0.85")
     ours, peer = interleave(
         lambda: prompt_speed(decoder, 512), lambda: peers.llama_speed(path, prompt=512), rounds=2
     )
-    yield Row(f"{size} prompt, 512 tokens", "tokens/s", ours, "llama.cpp", peer, ">= 1.8" * (size == "1.7B"))
+    yield Row(f"{size} prompt, 512 tokens", "tokens/s", ours, "llama.cpp", peer, ">= 2" * (size == "1.7B"))
 
 
 def batch() -> Iterator[Row]:
     eight = warm_decoder("1.7B", 8)
     one = Decoder(eight.model)
-    decode_speed(one, 1)
-    ours, peer = interleave(lambda: decode_speed(eight, 32), lambda: decode_speed(one, 32), rounds=ROUNDS)
-    yield Row("1.7B decode, 8 sequences", "tokens/s", ours, "one sequence", peer, ">= 4")
+    prompt_speed(one, 2)
+    ours, peer = interleave(lambda: decode_speed(eight, 32), lambda: prompt_speed(one, 512), rounds=ROUNDS)
+    yield Row("1.7B decode, 8 sequences", "tokens/s", ours, "our prompt", peer, ">= 0.8")
 
 
 def busy_core() -> Iterator[Row]:

@@ -1,5 +1,6 @@
 """The examples in the README, the manual and the docstrings."""
 
+import dataclasses
 import doctest
 import importlib
 import re
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 
 import tljax as tl
+from tljax import llm
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -55,3 +57,8 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = PAGES["README.md"].read_text(encoding="utf-8")
     assert [page for page in PAGES if page != "README.md" and f"docs/{page}" not in readme] == []
+
+
+def test_the_manual_lists_every_field_of_config():
+    section = PAGES["models.md"].read_text(encoding="utf-8").split("### Config")[1].split("\n## ")[0]
+    assert [field.name for field in dataclasses.fields(llm.Config) if f"`{field.name}`" not in section] == []

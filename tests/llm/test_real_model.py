@@ -51,3 +51,10 @@ def test_llama_quantizes_files_give_llama_cpps_perplexity(half_precision, llama_
     ]
     expected = reported(command)
     assert llm.perplexity(*llm.load(path, "int8"), TEXT, 256, chunks=6) == pytest.approx(expected, rel=0.01)
+
+
+def test_a_story_is_the_same_alone_and_in_a_batch(half_precision, tmp_path):
+    llm.quantize_file(half_precision, tmp_path / "model.gguf", "Q4_K_M")
+    loaded, prompt = llm.load(tmp_path / "model.gguf", "int8"), "Tell me a story about a cat."
+    alone = llm.generate(*loaded, prompt, temp=0, max_tokens=48)
+    assert llm.generate(*loaded, [prompt] * 16, temp=0, max_tokens=48) == [alone] * 16

@@ -94,6 +94,23 @@ def test_int8_is_straight_through(kernel):
     assert relative_error(tangent, w @ t) < 1e-5 < relative_error(value, w @ x)
 
 
+@both_kernels
+def test_integer_has_int8_s_product_and_nearly_its_gradient(kernel):
+    (q, w), x, g = random_weight("Q4_K", 300, 256), normal(3, 256), normal(3, 300)
+    (y, pull), (expected, exact) = (
+        jax.vjp(lambda x, mode=mode: tl.qmatmul(x, q, mode, kernel), x) for mode in ("integer", "int8")
+    )
+    np.testing.assert_array_equal(y, expected)
+    assert relative_error(exact(g)[0], g @ w) < 1e-5
+    assert relative_error(pull(g)[0], g @ w) < 1e-3
+
+
+def test_the_hessian_goes_through_a_rounded_gradient():
+    q, w = random_weight("Q8_0", 20, 32)
+    hessian = jax.hessian(lambda x: (tl.qmatmul(x, q, "integer") ** 2).sum() / 2)(normal(32))
+    assert relative_error(hessian, w.T @ w) < 1e-5
+
+
 def test_stacked_weights_under_scan_and_vmap():
     weights, dense = zip(*(random_weight("Q4_0", 32, 32, seed) for seed in range(2)), strict=True)
     stack, x = jax.tree.map(lambda *leaves: jnp.stack(leaves), *weights), normal(32)

@@ -27,20 +27,21 @@ from tljax.quant.matmul import qmatmul_each
 
 
 def products(x, g, q):
-    """The f32 product, the int8 product and the gradient, straight from the kernel."""
+    """The f32 product, the int8 product, and the gradient in f32 and in int16, straight from the kernel."""
     assert native.available()
     forward = [native.forward(x, [q.data], [q.spec], int8)[0] for int8 in (False, True)]
-    return *forward, native.backward(g, q.data, q.spec)
+    return *forward, *(native.backward(g, q.data, q.spec, rounded) for rounded in (False, True))
 
 
 def check(type, row_counts, n, k, scale=1e-2):
     q, w = random_weight(type, n, k, scale=scale)
     inputs = [(normal(m, k), normal(m, n)) for m in row_counts]
     results = jax.jit(lambda inputs, q: [products(x, g, q) for x, g in inputs])(inputs, q)
-    for (x, g), (exact, rounded, gradient) in zip(inputs, results, strict=True):
+    for (x, g), (exact, rounded, gradient, rounded_gradient) in zip(inputs, results, strict=True):
         assert relative_error(exact, x @ w.T) < 1e-5
         assert relative_error(rounded, x @ w.T) < 1e-2
         assert relative_error(gradient, g @ w) < 1e-5
+        assert relative_error(rounded_gradient, g @ w) < 2e-3
 
 
 @pytest.mark.parametrize("type", FORMATS)
@@ -51,7 +52,7 @@ def test_every_format_with_ragged_edges(type):
 
 @pytest.mark.parametrize("type", ["Q4_K", "Q5_0"])
 def test_every_remainder_of_rows_and_several_blocks_of_them(type):
-    check(type, (*range(1, 14), 131, 401), 35, 512)
+    check(type, (*range(1, 14), 131, 401, 531), 35, 512)
 
 
 def test_rows_too_many_to_pack_at_once():
@@ -93,11 +94,26 @@ def test_mxfp4_takes_every_exponent():
     np.testing.assert_allclose(got, w.T, rtol=0, atol=2.0**-123)  # The two lowest are subnormal.
 
 
-@pytest.mark.parametrize("type", ["Q4_K", "Q5_K", "Q6_K", "Q5_0", "Q8_0", "IQ2_S"])
+@pytest.mark.parametrize("type", ["Q4_K", "Q5_K", "Q6_K", "Q5_0", "Q8_0", "IQ2_S", "F16", "F32"])
 def test_an_int8_row_does_not_depend_on_its_batch(type):
     q, x = random_weight(type, 48, 512)[0], normal(7, 512)
     together = tl.qmatmul(x, q, "int8", "native")
     np.testing.assert_array_equal([tl.qmatmul(row, q, "int8", "native") for row in x], together)
+
+
+def test_a_rounded_gradient_row_does_not_depend_on_its_batch():
+    q, g = random_weight("Q4_K", 300, 256)[0], normal(41, 300)
+    backward = jax.jit(lambda g, q: native.backward(g, q.data, q.spec, True))
+    np.testing.assert_array_equal([backward(row[None], q)[0] for row in g], backward(g, q))
+
+
+def test_a_rounded_gradient_takes_rows_of_any_size_and_the_largest_sums():
+    w = np.ones((512, 32), np.float32)
+    q, g = tl.quantize(w, "F16"), np.float32([1, -1e30, 1e-30, 0, 1, 1])[:, None].repeat(512, 1)
+    g[4, 300], g[5, 7] = np.nan, np.inf
+    got = np.asarray(native.backward(g, q.data, q.spec, True))
+    np.testing.assert_allclose(got[:4], g[:4] @ w, rtol=1e-5)
+    assert not np.isfinite(got[4:]).any()
 
 
 @pytest.mark.parametrize("activations", ["f32", "int8"])
@@ -145,6 +161,30 @@ def test_the_library_checks_shapes_itself():
         native.forward(normal(1, 512), [q.data], [q.spec], False)[0].block_until_ready()
 
 
+@pytest.mark.parametrize("wrong", [None, 1.1, np.nan])
+def test_a_build_with_one_wrong_value_is_passed_over(monkeypatch, recwarn, wrong):
+    names, probe = library.runnable_instruction_sets(), library._probe
+    if len(names) < 2:
+        pytest.skip("there is only the portable build")
+
+    def faulty(name):
+        results = probe(name)
+        if wrong and name == names[-1]:
+            results[100, abs(results[100]).argmax()] *= wrong
+        return results
+
+    monkeypatch.setattr(library, "_probe", faulty)
+    assert library._proved(names) == names[-2 if wrong else -1]
+    assert [f"{names[-1]} kernel gives wrong" in str(warning.message) for warning in recwarn] == [
+        True
+    ] * bool(wrong)
+
+
+def test_the_build_that_was_asked_for_is_in_use():
+    name = os.environ.get("TLJAX_ISA") or library.runnable_instruction_sets()[-1]
+    assert library.describe().startswith(f"native ({name},")
+
+
 DIGEST = """
 import hashlib, jax, numpy as np
 from tests.quant.test_native import normal, products, random_weight
@@ -166,13 +206,8 @@ def test_results_do_not_depend_on_the_thread_count():
     assert run_python("-c", DIGEST, TLJAX_THREADS="1") == run_python("-c", DIGEST, TLJAX_THREADS="5")
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=[pytest.mark.slow] * (name != "avx2"))
-        for name in library.INSTRUCTION_SETS[:-1]
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", library.INSTRUCTION_SETS)
 def test_narrower_instruction_sets(name):
     if name not in library.runnable_instruction_sets()[:-1]:
         pytest.skip(f"{name} is this processor's default, or beyond it")

@@ -70,7 +70,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     count("save-every", "steps between checkpoints")
     count("seed", "decides the first adapter and the order of examples")
     option("remat", "compute layers twice to save memory (when large)", action=argparse.BooleanOptionalAction)
-    option("activations", "int8 makes the forward pass faster on a CPU", choices=ACTIVATIONS)
+    option(
+        "activations",
+        "by default integer on a CPU, which is the fastest, and f32 elsewhere",
+        choices=ACTIVATIONS,
+    )
     add("--coordinator", metavar="HOST:PORT", help="where process 0 of a run on several hosts listens")
     add("--processes", type=at_least(1), metavar="N", help="how many take part")
     add("--process-id", type=at_least(0), metavar="I", help="which of them this is, from 0")
@@ -95,7 +99,7 @@ def run(args: argparse.Namespace) -> None:
         parallel.connect(*cluster)
     devices = jax.devices()
     training = Run(plan, devices)
-    tell(f"kernel: {tljax.kernel_name()}, {plan.options.activations} activations, devices: {len(devices)}")
+    tell(f"kernel: {tljax.kernel_name()}, {training.activations} activations, devices: {len(devices)}")
     try:
         with _noting_signals() as interrupted, reporting(plan, not args.process_id, sys.stdout) as report:
             training.train(report, interrupted)

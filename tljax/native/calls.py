@@ -36,3 +36,11 @@ def delta_rule(q: Array, k: Array, v: Array, log_decay: Array, beta: Array, stat
 
 def causal_conv1d(x: Array, weight: Array, history: Array) -> Sequence[Array]:
     return jax.ffi.ffi_call("tljax_causal_conv1d", _like(x))(x, weight, history)
+
+
+def unit_rows(x: Array, eps: Array) -> Sequence[Array]:
+    return jax.ffi.ffi_call("tljax_unit_rows", _like(x))(x, eps)
+
+
+def row_dots(a: Array, b: Array, like_result: Array) -> Sequence[Array]:
+    return jax.ffi.ffi_call("tljax_row_dots", _like(like_result))(a, b)

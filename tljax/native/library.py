@@ -3,16 +3,19 @@
 import ctypes
 import functools
 import importlib.metadata
-import math
 import os
+import warnings
 from pathlib import Path
 
 import jax
+import numpy as np
+
+from tljax.native.cores import usable_cores
 
 MISSING = "tljax was installed without its native library: install a C++ compiler, then reinstall tljax"
 
 # In rising order. Each is a separate library, so that no wide instruction leaks into a narrower one.
-INSTRUCTION_SETS = ("portable", "avx2", "avx512", "avx512vnni")
+INSTRUCTION_SETS = ("portable", "avx2", "avxvnni", "avx512", "avx512vnni", "neondot", "neoni8mm")
 _HANDLERS = (
     "qmatmul",
     "qmatmul_backward",
@@ -22,9 +25,14 @@ _HANDLERS = (
     "attend_shared",
     "causal_conv1d",
     "delta_rule",
+    "unit_rows",
+    "row_dots",
     "lazy_zeros",
 )
 _MOST_THREADS = 1024
+_PROBE_WIDTH = 256
+# Of a row's largest value. Gradients in 16 bits come within 0.003 of the portable build's.
+_PROBE_TOLERANCE = 1e-2
 
 
 def available() -> bool:
@@ -42,17 +50,12 @@ def describe() -> str:
 
 @functools.cache
 def thread_count() -> int:
-    """$TLJAX_THREADS, or else every core that the process's affinity and quota allow."""
+    """$TLJAX_THREADS, or else the performance cores that the process may use."""
     if setting := os.environ.get("TLJAX_THREADS"):
         if not setting.isdecimal() or not 1 <= int(setting) <= _MOST_THREADS:
             raise ValueError(f"TLJAX_THREADS must be a number from 1 to {_MOST_THREADS}, got {setting!r}")
         return int(setting)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(cores, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):
-        return cores
+    return usable_cores()
 
 
 def runnable_instruction_sets() -> list[str]:
@@ -60,8 +63,9 @@ def runnable_instruction_sets() -> list[str]:
     portable = _find("portable")
     if portable is None:
         return []
-    widest = ctypes.CDLL(str(portable)).tljax_widest_instruction_set()
-    return [name for name in INSTRUCTION_SETS[: widest + 1] if _find(name)]
+    can_run = ctypes.CDLL(str(portable)).tljax_can_run
+    can_run.restype = ctypes.c_bool
+    return [name for name in INSTRUCTION_SETS if can_run(name.encode()) and _find(name)]
 
 
 @functools.cache
@@ -73,11 +77,36 @@ def _load() -> str | None:
     name = os.environ.get("TLJAX_ISA") or runnable[-1]
     if name not in runnable:
         raise ValueError(f"TLJAX_ISA is {name!r}, but this machine runs only {', '.join(runnable)}")
+    name = _proved(runnable[: runnable.index(name) + 1])
     library = ctypes.CDLL(str(_find(name)))
     library.tljax_set_threads(thread_count())
     for handler in (f"tljax_{job}" for job in _HANDLERS):
         jax.ffi.register_ffi_target(handler, jax.ffi.pycapsule(getattr(library, handler)), platform="cpu")
     return name
+
+
+def _proved(names: list[str]) -> str:
+    """The last of these builds that agrees with the first, which is the portable one."""
+    portable, *others = names
+    expected = _probe(portable) if others else np.empty(0)
+    for name in reversed(others):
+        errors = np.abs(_probe(name) - expected).max(1)
+        if (errors <= _PROBE_TOLERANCE * np.abs(expected).max(1)).all():
+            return name
+        warnings.warn(
+            f"tljax's {name} kernel gives wrong products here, so a slower one is used: please report it",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    return portable
+
+
+def _probe(name: str) -> np.ndarray:
+    """A build's results for the small products of probe.h."""
+    probe = ctypes.CDLL(str(_find(name))).tljax_probe
+    results = np.full((probe(None), _PROBE_WIDTH), np.nan, np.float32)
+    probe(results.ctypes.data_as(ctypes.c_void_p))
+    return results
 
 
 def _find(instruction_set: str) -> Path | None:

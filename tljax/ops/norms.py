@@ -3,12 +3,14 @@
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from tljax.ops._arrays import along, as_float, as_scalar, cast_like, check_vector, widen
 from tljax.ops._op import op, within
+from tljax.ops._rows import is_native, unit_rows
 from tljax.ops._rule import Gradients, apply_rule
 
 
@@ -24,7 +26,13 @@ def _affine(x: Array, weight: Array | None, bias: Array | None = None) -> Array:
 
 
 def _normalize(
-    x: Array, weight: Array | None, bias: Array | None, axes: tuple[int, ...], eps: Array, center: bool
+    x: Array,
+    weight: Array | None,
+    bias: Array | None,
+    axes: tuple[int, ...],
+    eps: Array,
+    center: bool,
+    native: bool = False,
 ) -> tuple[Array, Array | None, Array]:
     """The result, and the mean and variance over `axes`, whose cotangents are ignored."""
     count = max(math.prod(x.shape[axis] for axis in axes), 1)
@@ -39,7 +47,8 @@ def _normalize(
         mean = average(widen(x)) if center else None
         variance = average(jnp.square(centered(x, mean)))
         scale = lax.rsqrt(variance + eps)
-        out = cast_like(_affine(centered(x, mean) * scale, weight, bias), x)
+        unit = unit_rows(x, eps) if native else centered(x, mean) * scale
+        out = cast_like(_affine(unit, weight, bias), x)
         return (out, mean, variance), (x, mean, scale, weight)
 
     def backward(saved: Any, cotangents: Any) -> Gradients:
@@ -54,12 +63,14 @@ def _normalize(
     return apply_rule(forward, backward, x, weight, bias, eps)
 
 
-def _over_last_axis(x: Any, weight: Any, bias: Any, eps: ArrayLike, center: bool) -> Array:
+def _over_last_axis(
+    x: Any, weight: Any, bias: Any, eps: ArrayLike, center: bool, native: bool = False
+) -> Array:
     x = as_float(x)
     if x.ndim == 0:
         raise ValueError("expected at least one axis, got shape ()")
     weight, bias = _parameters(x, -1, weight=weight, bias=bias)
-    return _normalize(x, weight, bias, (x.ndim - 1,), as_scalar(eps, "eps"), center)[0]
+    return _normalize(x, weight, bias, (x.ndim - 1,), as_scalar(eps, "eps"), center, native)[0]
 
 
 @op(eps=within(0))
@@ -82,6 +93,16 @@ def rms_norm(x: ArrayLike, weight: ArrayLike | None = None, eps: ArrayLike = 1e-
     gives zeros, with finite gradients.
     """
     return _over_last_axis(x, weight, None, eps, center=False)
+
+
+def rms_norm_by_row(x: Array, weight: Array | None, eps: float) -> Array:
+    """`rms_norm`, where on a CPU a row's result does not depend on the number of rows."""
+    return _native_rms_norm(x, weight, eps) if is_native(x) else rms_norm(x, weight, eps)
+
+
+@jax.jit
+def _native_rms_norm(x: Array, weight: Array | None, eps: ArrayLike) -> Array:
+    return _over_last_axis(x, weight, None, eps, center=False, native=True)
 
 
 def _normalize_with(x: Array, mean: Array, variance: Array, weight: Any, bias: Any, eps: Array) -> Array:

@@ -25,12 +25,12 @@ experts_p.multiple_results = True
 
 
 def pull_back(
-    cotangents: Sequence[Array], operands: Sequence[Array], specs: Sequence[Spec], kernel: str
+    cotangents: Sequence[Array], operands: Sequence[Array], specs: Sequence[Spec], rounded: bool, kernel: str
 ) -> Array:
     """The sum of g @ w over the chosen experts of all stacks. `operands` are those that follow x."""
     chosen, *stacks = operands
     parts = [
-        experts_p.bind(g, chosen, stack, specs=(spec,), transposed=True, int8=False, kernel=kernel)[0]
+        experts_p.bind(g, chosen, stack, specs=(spec,), transposed=True, rounded=rounded, kernel=kernel)[0]
         for g, stack, spec in zip(cotangents, stacks, specs, strict=True)
     ]
     return functools.reduce(jnp.add, parts)
@@ -41,7 +41,7 @@ def _shapes(chosen: Any, specs: Sequence[Spec], transposed: bool) -> list[tuple[
 
 
 @experts_p.def_impl
-@functools.partial(jax.jit, static_argnames=("specs", "transposed", "int8", "kernel"))
+@functools.partial(jax.jit, static_argnames=("specs", "transposed", "rounded", "kernel"))
 def _evaluate(*operands: Array, **params: Any) -> list[Array]:
     with jax.disable_jit(False):
         return experts_p.bind(*operands, **params)
@@ -57,18 +57,26 @@ def _result_types(x: Any, chosen: Any, *_: Any, specs: Any, transposed: bool, **
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
-    tangent, unrounded = ad.instantiate_zeros(tangents[0]), params | {"int8": False}
+    tangent, unrounded = ad.instantiate_zeros(tangents[0]), params | {"rounded": False}
     return experts_p.bind(*primals, **params), experts_p.bind(tangent, *primals[1:], **unrounded)
 
 
 def _transpose(
-    cotangents: Sequence[Any], _: Any, *others: Array, specs: Any, transposed: bool, int8: bool, kernel: str
+    cotangents: Sequence[Any],
+    _: Any,
+    *others: Array,
+    specs: Any,
+    transposed: bool,
+    rounded: bool,
+    kernel: str,
 ) -> list[Array | None]:
     dense = [ad.instantiate_zeros(g) for g in cotangents]
     if transposed:
-        (result,) = experts_p.bind(*dense, *others, specs=specs, transposed=False, int8=False, kernel=kernel)
+        (result,) = experts_p.bind(
+            *dense, *others, specs=specs, transposed=False, rounded=False, kernel=kernel
+        )
     else:
-        result = pull_back(dense, others, specs, kernel)
+        result = pull_back(dense, others, specs, False, kernel)
     return [result, *[None] * len(others)]
 
 
@@ -95,7 +103,7 @@ def _compute(
     *stacks: Array,
     specs: Sequence[Spec],
     transposed: bool,
-    int8: bool,
+    rounded: bool,
     kernel: str,
 ) -> list[Array]:
     shapes = _shapes(chosen, specs, transposed)
@@ -105,9 +113,9 @@ def _compute(
     routed: Any = native if module is native else grouped.Grouped(module)
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     if transposed:
-        each = routed.experts_backward(rows, chosen.ravel(), *stacks, *specs)
+        each = routed.experts_backward(rows, chosen.ravel(), *stacks, *specs, rounded)
         return [each.reshape(*chosen.shape, -1).sum(-2)]
-    results = routed.experts_forward(rows, chosen.reshape(len(rows), -1), stacks, specs, int8)
+    results = routed.experts_forward(rows, chosen.reshape(len(rows), -1), stacks, specs, rounded)
     return [result.reshape(shape) for result, shape in zip(results, shapes, strict=True)]
 
 

@@ -15,7 +15,7 @@ from tljax.ops._rule import match_varying
 from tljax.quant import experts, kernels, primitive
 from tljax.quant.qtensor import QTensor, Spec
 
-ACTIVATIONS = ("f32", "int8")
+ACTIVATIONS = ("f32", "int8", "integer")
 
 
 def qmatmul(
@@ -32,7 +32,8 @@ def qmatmul(
     computes in float32.
 
     `activations="int8"` rounds x block by block, as ggml does, which is faster on a CPU and within about
-    1% of the exact product. Gradients pass straight through the rounding.
+    1% of the exact product. Gradients pass straight through the rounding. `"integer"` is the same
+    product, and on x86 its gradient is computed in 16-bit integers too, within about 0.1%.
 
     `kernel="xla"` forces the portable kernel. The default is $TLJAX_KERNEL, or the device's fastest.
 
@@ -59,11 +60,13 @@ def qmatmul_each(
     for q in weights:
         if not isinstance(q, QTensor):
             raise TypeError(f"qmatmul takes a QTensor as its weight, got {type(q).__name__}; see tl.quantize")
-    return _checked(x, tuple(weights), saturated(experts), activations == "int8", kernels.resolve(kernel))
+    return _checked(x, tuple(weights), saturated(experts), activations, kernels.resolve(kernel))
 
 
-def fastest_activations() -> str:
-    return "int8" if jax.default_backend() == "cpu" else "f32"
+def fastest_activations(training: bool = False) -> str:
+    if jax.default_backend() != "cpu":
+        return "f32"
+    return "integer" if training else "int8"
 
 
 def check_activations(activations: str) -> None:
@@ -73,7 +76,7 @@ def check_activations(activations: str) -> None:
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _checked(
-    x: Array, weights: tuple[QTensor, ...], chosen: Array | None, int8: bool, kernel: str
+    x: Array, weights: tuple[QTensor, ...], chosen: Array | None, activations: str, kernel: str
 ) -> list[Array]:
     x = jnp.asarray(x)
     if not jnp.issubdtype(x.dtype, jnp.floating):
@@ -96,7 +99,7 @@ def _checked(
         wide = jax.sharding.reshard(wide, sharding.update(spec=jax.P(*sharding.spec[:-1], None)))
     choices = () if chosen is None else (_checked_choices(chosen, x),)
     operands = match_varying(wide, *choices, *(q.data for q in weights))
-    results = _product(tuple(q.spec for q in weights), int8, kernel, *operands)
+    results = _product(tuple(q.spec for q in weights), activations, kernel, *operands)
     return [result.astype(x.dtype) for result in results]
 
 
@@ -109,19 +112,23 @@ def _checked_choices(chosen: Array, x: Array) -> Array:
     return chosen
 
 
-def _apply(specs: tuple[Spec, ...], int8: bool, kernel: str, x: Array, *others: Array) -> list[Array]:
+def _apply(specs: tuple[Spec, ...], activations: str, kernel: str, x: Array, *others: Array) -> list[Array]:
     """`others` are the weights' leaves, after any choice of experts."""
     product = experts.experts_p if len(others) > len(specs) else primitive.qmatmul_p
-    return product.bind(x, *others, specs=specs, transposed=False, int8=int8, kernel=kernel)
+    return product.bind(
+        x, *others, specs=specs, transposed=False, rounded=activations != "f32", kernel=kernel
+    )
 
 
-def _forward(specs: tuple[Spec, ...], int8: bool, kernel: str, x: Array, *others: Array) -> tuple[Any, Any]:
-    return _apply(specs, int8, kernel, x, *others), others
+def _forward(
+    specs: tuple[Spec, ...], activations: str, kernel: str, x: Array, *others: Array
+) -> tuple[Any, Any]:
+    return _apply(specs, activations, kernel, x, *others), others
 
 
-def _backward(specs: tuple[Spec, ...], int8: bool, kernel: str, others: Any, cotangents: Any) -> Any:
+def _backward(specs: tuple[Spec, ...], activations: str, kernel: str, others: Any, cotangents: Any) -> Any:
     pull_back = experts.pull_back if len(others) > len(specs) else primitive.pull_back
-    return pull_back(cotangents, others, specs, kernel), *[None] * len(others)
+    return pull_back(cotangents, others, specs, activations == "integer", kernel), *[None] * len(others)
 
 
 _product = jax.custom_vjp(_apply, nondiff_argnums=(0, 1, 2))

@@ -2,6 +2,7 @@
 
 It takes x and one or more weights, and gives x @ w.T for each. Transposed, it takes one weight and
 gives g @ w. Having real jvp and transpose rules is what lets `hessian` through an opaque kernel.
+`rounded` takes x to int8, and allows a kernel to take g and w to int16.
 """
 
 import functools
@@ -24,11 +25,11 @@ qmatmul_p.multiple_results = True
 
 
 def pull_back(
-    cotangents: Sequence[Array], weights: Sequence[Array], specs: Sequence[Spec], kernel: str
+    cotangents: Sequence[Array], weights: Sequence[Array], specs: Sequence[Spec], rounded: bool, kernel: str
 ) -> Array:
     """The sum of g @ w over the weights."""
     parts = [
-        qmatmul_p.bind(g, tiles, specs=(spec,), transposed=True, int8=False, kernel=kernel)[0]
+        qmatmul_p.bind(g, tiles, specs=(spec,), transposed=True, rounded=rounded, kernel=kernel)[0]
         for g, tiles, spec in zip(cotangents, weights, specs, strict=True)
     ]
     return functools.reduce(jnp.add, parts)
@@ -39,7 +40,7 @@ def _widths(specs: Sequence[Spec], transposed: bool) -> list[int]:
 
 
 @qmatmul_p.def_impl
-@functools.partial(jax.jit, static_argnames=("specs", "transposed", "int8", "kernel"))
+@functools.partial(jax.jit, static_argnames=("specs", "transposed", "rounded", "kernel"))
 def _evaluate(*operands: Array, **params: Any) -> list[Array]:
     with jax.disable_jit(False):
         return qmatmul_p.bind(*operands, **params)
@@ -55,21 +56,29 @@ def _result_types(x: Any, *_: Any, specs: Sequence[Spec], transposed: bool, **__
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
-    # Rounding to int8 is straight-through: the tangent is never rounded.
+    # Rounding is straight-through: the tangent is never rounded.
     tangent = ad.instantiate_zeros(tangents[0])
     return qmatmul_p.bind(*primals, **params), qmatmul_p.bind(
-        tangent, *primals[1:], **params | {"int8": False}
+        tangent, *primals[1:], **params | {"rounded": False}
     )
 
 
 def _transpose(
-    cotangents: Sequence[Any], _: Any, *weights: Array, specs: Any, transposed: bool, int8: bool, kernel: str
+    cotangents: Sequence[Any],
+    _: Any,
+    *weights: Array,
+    specs: Any,
+    transposed: bool,
+    rounded: bool,
+    kernel: str,
 ) -> list[Array | None]:
     dense = [ad.instantiate_zeros(g) for g in cotangents]
     if transposed:
-        (result,) = qmatmul_p.bind(*dense, *weights, specs=specs, transposed=False, int8=False, kernel=kernel)
+        (result,) = qmatmul_p.bind(
+            *dense, *weights, specs=specs, transposed=False, rounded=False, kernel=kernel
+        )
     else:
-        result = pull_back(dense, weights, specs, kernel)
+        result = pull_back(dense, weights, specs, False, kernel)
     return [result, *[None] * len(weights)]
 
 
@@ -91,7 +100,7 @@ def _compute(
     *weights: Array,
     specs: Sequence[Spec],
     transposed: bool,
-    int8: bool,
+    rounded: bool,
     kernel: str,
 ) -> list[Array]:
     widths = _widths(specs, transposed)
@@ -100,9 +109,9 @@ def _compute(
     module = kernels.for_platform(platform, "xla" if x.dtype == jnp.float64 else kernel, device)
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     results = (
-        [module.backward(rows, *weights, *specs)]
+        [module.backward(rows, *weights, *specs, rounded)]
         if transposed
-        else module.forward(rows, weights, specs, int8)
+        else module.forward(rows, weights, specs, rounded)
     )
     return [result.reshape(*x.shape[:-1], width) for result, width in zip(results, widths, strict=True)]
 

@@ -7,6 +7,7 @@ import pytest
 from tests.llm.architectures.seeded import STORED_PART, TOKENS, stored, write_stored
 from tests.llm.architectures.variants import ROWS
 from tljax import llm
+from tljax.llm.decoding import Decoder
 from tljax.llm.files import open_model
 from tljax.llm.files.summary import describe
 from tljax.llm.model.architectures import ARCHITECTURES
@@ -31,3 +32,17 @@ def test_whole_and_cached_logits_equal_those_of_transformers(tmp_path, name):
     for logits in both(model):
         np.testing.assert_allclose(np.asarray(logits)[STORED_PART], stored()[name]["logits"], atol=2e-4)
     assert f"architecture  {name.split()[0]}\n" in describe(open_model(tmp_path))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen35moe", "gemma4"])
+def test_int8_logits_do_not_depend_on_the_batch(tmp_path, architecture):
+    name = next(name for name in ROWS if name.split()[0] == architecture)
+    llm.quantize_file(write_stored(tmp_path / "folder", name), tmp_path / "model.gguf", "Q8_0")
+    model, _ = llm.load(tmp_path / "model.gguf", "int8")
+
+    def logits(rows):
+        decoder = Decoder(model, rows)
+        decoder.prefill([TOKENS[row : 70 - row % 7].tolist() for row in range(rows)][::-1])
+        return [decoder.step([token] * rows)[-1] for token in TOKENS[:3]]
+
+    np.testing.assert_array_equal(logits(1), logits(70))

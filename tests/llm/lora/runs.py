@@ -12,8 +12,19 @@ from tljax.llm.lora.run import Run
 from tljax.llm.model.transformer import targets_of
 
 RECORDS = [{"prompt": f"Hello {n}", "completion": "the cat is" + " the" * (n % 5)} for n in range(12)]
-OPTIONS = {"rank": 2, "targets": ("attn_v", "ffn_down"), "lr": 0.01, "steps": 6}
-FLAGS = ["--rank", "2", "--targets", "attn_v,ffn_down", "--lr", "0.01", "--steps", "6"]
+OPTIONS = {"rank": 2, "targets": ("attn_v", "ffn_down"), "lr": 0.01, "steps": 6, "activations": "f32"}
+FLAGS = [
+    "--rank",
+    "2",
+    "--targets",
+    "attn_v,ffn_down",
+    "--lr",
+    "0.01",
+    "--steps",
+    "6",
+    "--activations",
+    "f32",
+]
 
 
 def write_lines(path, records):

@@ -11,7 +11,7 @@ from tests.llm.lora.runs import assert_trees_close, random_adapter
 from tests.llm.tiny_models import VOCAB_SIZE
 from tljax import QTensor, ops
 from tljax.llm import lora
-from tljax.llm.model import sequence_attention
+from tljax.llm.model import linear, sequence_attention
 
 RANDOM = np.random.default_rng(0)
 # 177 labels make three chunks for the head: a full one, a part of one, and one that is skipped.
@@ -65,6 +65,19 @@ def test_padding_on_the_right_may_hold_any_id(model, adapter):
     mask = MASK & (np.arange(60)[None] < 40)
     other = np.where(np.arange(60)[None] < 40, TOKENS, -100).astype(np.int32)
     assert_trees_close(*(value_and_grad(adapter, model, tokens, mask) for tokens in (other, TOKENS)), 1e-6)
+
+
+def test_padding_reaches_every_matmul_as_rows_of_zeros(model, monkeypatch):
+    real, project = [], linear.qmatmul_each
+
+    def counting(x, *others, **keywords):
+        jax.debug.callback(lambda rows: real.append(rows.tolist()), (x != 0).any(-1).sum(-1))
+        return project(x, *others, **keywords)
+
+    monkeypatch.setattr(linear, "qmatmul_each", counting)
+    jax.block_until_ready(lora.loss(None, model, TOKENS[:2, :13], np.arange(13)[None] < np.array([[5], [9]])))
+    jax.effects_barrier()
+    assert real[:4] == [[4, 8]] * 4
 
 
 def test_vmap_gives_per_example_gradients(model, adapter):

@@ -50,6 +50,15 @@ def test_the_held_out_loss_falls(unbroken):
     assert curve(unbroken[1], "step") == [0, 1, 2, 3, 4, 5, 6, 6]
 
 
+def test_the_default_is_integer_and_a_resumed_run_keeps_its_mode(inputs, unbroken, output, tmp_path):
+    metrics = train(*inputs, tmp_path / "default.gguf", activations=None)
+    assert read_checkpoint(tmp_path / "default.checkpoint").options.activations == "integer"
+    assert curve(metrics) != curve(unbroken[1])
+    np.testing.assert_allclose(curve(metrics), curve(unbroken[1]), rtol=0.01)
+    train(*inputs, output, resume=True, steps=7)
+    assert read_checkpoint(output.with_suffix(".checkpoint")).options.activations == "f32"
+
+
 def test_the_loop_is_optax_on_the_public_loss(inputs, model, unbroken, tmp_path):
     plan = Plan(*inputs, tmp_path / "a.gguf", OPTIONS)
     adapter = lora.init(model, jax.random.key(0), OPTIONS["rank"], targets=OPTIONS["targets"])

@@ -42,12 +42,13 @@ class Options:
     save_every: int = 10
     seed: int = 0
     remat: bool | None = None
-    activations: str = "f32"
+    activations: str | None = None
     beta: float | None = None
 
     def __post_init__(self) -> None:
         checked_alpha(self.rank, self.alpha)
-        check_activations(self.activations)
+        if self.activations is not None:
+            check_activations(self.activations)
         for name, least in LEAST_COUNTS.items():
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int) and value >= least):

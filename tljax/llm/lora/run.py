@@ -1,6 +1,7 @@
 """The training loop."""
 
 import contextlib
+import dataclasses
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +18,7 @@ from tljax.llm.lora.initialization import init
 from tljax.llm.lora.plan import Plan
 from tljax.llm.lora.step import Trainer, updated
 from tljax.llm.model.low_rank import Adapter
+from tljax.quant.matmul import fastest_activations
 
 Metrics = dict[str, float]
 
@@ -28,12 +30,15 @@ class Run:
     """
 
     def __init__(self, plan: Plan, devices: Sequence[Any]) -> None:
-        self._plan, options = plan, plan.options
+        # The checkpoint names the mode, so that a resumed run keeps it on any device.
+        self.activations = plan.options.activations or fastest_activations(training=True)
+        self._plan, options = plan, dataclasses.replace(plan.options, activations=self.activations)
+        self._options = options
         self._leads = jax.process_index() == 0
         shared = (plan.identity, plan.first_step, plan.steps, repr(options))
         if not parallel.same_in_all_processes(shared):
             raise ValueError("the processes of a run need the same model, data, options and checkpoint")
-        model = read_model(plan.file, plan.config, options.activations)
+        model = read_model(plan.file, plan.config, self.activations)
         adapter = init(model, jax.random.key(options.seed), options.rank, options.alpha, plan.targets)
         self._trainer = Trainer(model, adapter, devices, options.remat, plan.beta)
         start = plan.resumed.state if plan.resumed else self._trainer.initial
@@ -120,6 +125,6 @@ class Run:
         if self._leads and self._saved_step != self.good_step:
             state = parallel.to_host(self._good)
             write_checkpoint(
-                plan.outputs.checkpoint, Checkpoint(self.good_step, state, plan.options, plan.identity)
+                plan.outputs.checkpoint, Checkpoint(self.good_step, state, self._options, plan.identity)
             )
             self._saved_step = self.good_step

@@ -14,6 +14,7 @@ from tljax.llm.model.rope import Rope, Rotation, rotate
 from tljax.llm.model.scope import Fusions, Scope
 from tljax.llm.model.sequence_attention import causal_attention
 from tljax.llm.model.tensors import Slot, Slots, matrices, norms
+from tljax.ops.norms import rms_norm_by_row
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,10 @@ class Attention:
             how = kv_cache.Settings(interleaved, self.scale, self.window)
             mixed, state = kv_cache.attend(scope, how, q, new, rotation, cache or scope.inputs.shared, watch)
         mixed = mixed if gate is None else mixed * ops.sigmoid(gate)
-        return scope.project(lax.collapse(scope.site("attn_heads", mixed), -2), "attn_output")[0], state
+        mixed = lax.collapse(scope.site("attn_heads", mixed), -2)
+        if scope.span.starts is None:  # Attention against a cache gives zeros for padding by itself.
+            mixed = scope.without_padding(mixed)
+        return scope.project(mixed, "attn_output")[0], state
 
     def _project(self, scope: Scope, x: Array) -> tuple[Array, Array | None, tuple[Array, ...]]:
         """The queries, their gate, and any new keys and values, each [..., seq, heads, dim]."""
@@ -66,7 +70,7 @@ class Attention:
             return q, gate, ()
         k, v = (heads.reshape(*x.shape[:-1], self.kv_heads, self.dim) for heads in (new[0], new[-1]))
         k = scope.norm(k, "attn_k_norm") if self.head_norms else k
-        return q, gate, (k, ops.rms_norm(v, eps=scope.eps) if self.value_norm else v)
+        return q, gate, (k, rms_norm_by_row(v, None, scope.eps) if self.value_norm else v)
 
     def state_types(self, batch_shape: tuple[int, ...], capacity: int, dtype: DTypeLike) -> Any:
         if self.source is not None:

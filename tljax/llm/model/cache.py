@@ -34,7 +34,7 @@ class Cache:
 
 
 def cache_dtype(activations: str) -> DTypeLike:
-    return jnp.float16 if activations == "int8" else jnp.float32
+    return jnp.float32 if activations == "f32" else jnp.float16
 
 
 def state_types(

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from tljax import ops
 from tljax.llm.model.scope import Fusions, Scope
 from tljax.llm.model.tensors import Slot, Slots, matrices, norms
+from tljax.ops.norms import rms_norm_by_row
 
 
 class RecurrentState(NamedTuple):
@@ -37,7 +38,7 @@ class DeltaNet:
         heads = ops.silu(ops.causal_conv1d(qkv, weights["ssm_conv1d.weight"], history))
         heads = heads.reshape(*x.shape[:-1], 2 * self.key_heads + self.value_heads, dim)
         qk, v = jnp.split(heads, [2 * self.key_heads], -2)
-        q, k = jnp.split(ops.rms_norm(qk, eps=scope.eps / dim), 2, -2)
+        q, k = jnp.split(rms_norm_by_row(qk, None, scope.eps / dim), 2, -2)
         # Both get unit length, and q the usual scale. Value head h meets key head h % key_heads.
         repeats = (self.value_heads // self.key_heads, 1)
         q, k = jnp.tile(q / dim, repeats), jnp.tile(k * dim**-0.5, repeats)

@@ -9,6 +9,8 @@ from jax import Array, lax
 from tljax import ops
 from tljax.llm.model.scope import Fusions, Scope
 from tljax.llm.model.tensors import Slot, Slots, matrices, norms
+from tljax.ops._rows import row_dots
+from tljax.ops.norms import rms_norm_by_row
 
 _ACTIVATIONS = {"silu": ops.silu, "gelu": functools.partial(ops.gelu, exact_grad=True)}
 
@@ -57,9 +59,7 @@ class Experts:
         hidden = _gated(self.activation, *scope.project(x, "ffn_gate_shexp", "ffn_up_shexp"))
         (shared,) = scope.project(hidden, "ffn_down_shexp")
         if self.gates_shared:
-            shared *= ops.sigmoid(
-                ops.mul(x, scope.weights["ffn_gate_inp_shexp.weight"]).sum(-1, keepdims=True)
-            )
+            shared *= ops.sigmoid(row_dots(x, scope.weights["ffn_gate_inp_shexp.weight"]))
         return result + shared
 
     def routed(self, scope: Scope, x: Array, router_input: Array, hidden_site: str = "") -> Array:
@@ -69,11 +69,11 @@ class Experts:
         hidden = _gated(self.activation, *scope.project(x, "ffn_gate_exps", "ffn_up_exps", experts=chosen))
         hidden = scope.site(hidden_site, lax.collapse(hidden, -2)).reshape(hidden.shape)
         (results,) = scope.project(hidden, "ffn_down_exps", experts=chosen[..., None])
-        # Summed term by term: XLA turns a reduction into a batched matmul, which is many times slower.
-        terms = zip(
-            jnp.unstack(results[..., 0, :], axis=-2), jnp.split(ops.softmax(best), self.used, -1), strict=True
-        )
-        return functools.reduce(jnp.add, (result * share for result, share in terms))
+        # Summed term by term: XLA turns a reduction into a batched matmul, which is many times slower, and
+        # chooses its order by the number of tokens.
+        odds = jnp.split(ops.exp(best - lax.stop_gradient(best[..., :1])), self.used, -1)
+        terms = zip(jnp.unstack(results[..., 0, :], axis=-2), odds, strict=True)
+        return functools.reduce(jnp.add, (y * own for y, own in terms)) / functools.reduce(jnp.add, odds)
 
     @property
     def fusions(self) -> Fusions:
@@ -103,7 +103,7 @@ class DenseBesideExperts:
 
     def __call__(self, scope: Scope, x: Array, residual: Array) -> Array:
         router_input = (
-            ops.rms_norm(residual, scope.weights["ffn_gate_inp.scale"], scope.eps) * x.shape[-1] ** -0.5
+            rms_norm_by_row(residual, scope.weights["ffn_gate_inp.scale"], scope.eps) * x.shape[-1] ** -0.5
         )
         routed = self.experts.routed(scope, scope.norm(residual, "pre_ffw_norm_2"), router_input)
         return scope.norm(self.dense(scope, x, residual), "post_ffw_norm_1") + scope.norm(

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from tljax import ops
 from tljax.llm.model.block import Block
 from tljax.llm.model.cache import Cache
 from tljax.llm.model.hooks import apply_hooks
@@ -18,6 +17,7 @@ from tljax.llm.model.linear import Mode, look_up, project
 from tljax.llm.model.recomputation import recomputed
 from tljax.llm.model.rope import Rope, Rotation
 from tljax.llm.model.scope import Call, Inputs, Span
+from tljax.ops.norms import rms_norm_by_row
 from tljax.quant import kernels
 
 if TYPE_CHECKING:
@@ -54,13 +54,18 @@ def start_at(
 
 
 def run_sequence(
-    model: "Model", x: Array, tokens: Array | None, recorded: Collection[str] = (), remat: bool = False
+    model: "Model",
+    x: Array,
+    tokens: Array | None,
+    recorded: Collection[str] = (),
+    remat: bool = False,
+    counts: Array | None = None,
 ) -> Pass:
-    """The embeddings x [..., seq, width], with nothing before them."""
+    """The embeddings x [..., seq, width], with nothing before them. Those past `counts` [...] are padding."""
     if (seq := x.shape[-2]) > model.config.context_length:
         raise ValueError(f"{seq:,} tokens do not fit the model's context of {model.config.context_length:,}")
     positions = np.arange(seq, dtype=np.int32)
-    span = Span(jax.device_put(np.broadcast_to(positions, x.shape[:-1])))
+    span = Span(jax.device_put(np.broadcast_to(positions, x.shape[:-1])), None, counts)
     return run_layers(model, start_at(model, x, tokens, span, positions, seq), recorded=recorded, remat=remat)
 
 
@@ -168,5 +173,5 @@ def _mixed_embeddings(mode: Mode, model: "Model", x: Array, tokens: Array) -> tu
     shape = (*x.shape[:-1], config.layers, config.per_layer_width)
     own = look_up(weights["per_layer_token_embd.weight"], tokens).reshape(shape) * config.per_layer_width**0.5
     common = project(mode, weights, {}, x, ["per_layer_model_proj"])[0].reshape(shape) * config.width**-0.5
-    common = ops.rms_norm(common, weights["per_layer_proj_norm.weight"], config.norm_eps)
+    common = rms_norm_by_row(common, weights["per_layer_proj_norm.weight"], config.norm_eps)
     return jnp.unstack((own + common) * 0.5**0.5, axis=-2)

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from tljax import ops
 from tljax.llm.model.hooks import Hooks, apply_hooks
 from tljax.llm.model.linear import Mode, Updates, project
 from tljax.llm.model.rope import Rotation
+from tljax.ops.norms import rms_norm_by_row
 
 # Tensors by their names within the layer: "attn_q.weight", "attn_q.bias", "ffn_norm.weight".
 Weights = Mapping[str, Any]
@@ -19,7 +19,7 @@ Fusions = dict[str, dict[str, int]]
 
 
 class Span(NamedTuple):
-    """Where the tokens of a pass lie. Without a cache they start at 0, and none is padding."""
+    """Where the tokens of a pass lie. Without a cache they have no `starts`, and start at 0."""
 
     positions: Array  # [..., seq]
     starts: Array | None = None  # [...]
@@ -28,9 +28,9 @@ class Span(NamedTuple):
     @property
     def real(self) -> Array | None:
         """Which tokens [..., seq] are not padding."""
-        if self.starts is None or self.counts is None:
+        if self.counts is None:
             return None
-        return self.positions < (self.starts + self.counts)[..., None]
+        return self.positions < (self.counts if self.starts is None else self.starts + self.counts)[..., None]
 
 
 class Inputs(NamedTuple):
@@ -75,7 +75,7 @@ class Scope:
         return x if real is None else jnp.where(real[..., None], x, fill)
 
     def norm(self, x: Array, stem: str) -> Array:
-        return ops.rms_norm(x, self.weights[f"{stem}.weight"], self.eps)
+        return rms_norm_by_row(x, self.weights[f"{stem}.weight"], self.eps)
 
     def has(self, stem: str) -> bool:
         return f"{self._stored_as(stem)}.weight" in self.weights

@@ -1,12 +1,13 @@
 """How likely the model finds given tokens."""
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from tljax import ops
+from tljax.llm.model.forward import run_sequence
 from tljax.llm.model.head import label_log_probs
 from tljax.llm.model.transformer import Model, head_of
+from tljax.ops.norms import rms_norm_by_row
 
 
 def log_probs(model: Model, tokens: ArrayLike, *, remat: bool = False) -> Array:
@@ -32,6 +33,9 @@ def checked_sequences(tokens: ArrayLike) -> Array:
 
 def next_token_log_probs(model: Model, tokens: Array, labels: Array, remat: bool) -> Array:
     """Of each label, after the tokens up to its place. A negative label costs nothing and scores 0."""
-    hidden = model.hidden_states(model.embed(tokens), remat=remat, tokens=tokens)[-1]
-    x = ops.rms_norm(hidden, model.norm, model.config.norm_eps)
+    # What follows a sequence's last label is padding, unless a hook looks ahead.
+    places = lax.broadcasted_iota(jnp.int32, labels.shape, labels.ndim - 1)
+    counts = None if model.hooks else jnp.where(labels >= 0, places + 1, 0).max(-1)
+    hidden = run_sequence(model, model.embed(tokens), tokens, remat=remat, counts=counts).streams[-1]
+    x = rms_norm_by_row(hidden, model.norm, model.config.norm_eps)
     return label_log_probs(head_of(model), x, labels.astype(jnp.int32))

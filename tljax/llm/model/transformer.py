@@ -11,7 +11,6 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from tljax import ops
 from tljax.llm.model import extension
 from tljax.llm.model.cache import Cache, cache_dtype, check_cache, empty_cache
 from tljax.llm.model.config import Config
@@ -22,6 +21,7 @@ from tljax.llm.model.linear import Updates, look_up
 from tljax.llm.model.low_rank import Adapter, Targets, check_adapter, targets_among
 from tljax.llm.model.scope import Weights
 from tljax.llm.model.tensors import Slot, model_slots
+from tljax.ops.norms import rms_norm_by_row
 from tljax.quant import QTensor
 from tljax.quant.matmul import check_activations
 
@@ -85,7 +85,9 @@ class Model:
 
     def logits(self, hidden: ArrayLike, adapter: Adapter | None = None) -> Array:
         """A hidden state [..., width] of any layer, through the final norm and the head."""
-        return head_of(self.with_adapter(adapter))(ops.rms_norm(hidden, self.norm, self.config.norm_eps))
+        return head_of(self.with_adapter(adapter))(
+            rms_norm_by_row(jnp.asarray(hidden), self.norm, self.config.norm_eps)
+        )
 
     def init_cache(self, capacity: int, batch_shape: int | Sequence[int] = ()) -> Cache:
         """An empty cache for `capacity` tokens in each sequence, or for the context if that is less."""
@@ -142,7 +144,7 @@ class Model:
         return replace(self, **fields_from(tensors, len(self.layers)))
 
     def with_activations(self, activations: str) -> "Model":
-        """The same weights, multiplied by "f32" or "int8" activations."""
+        """The same weights, multiplied by "f32", "int8" or "integer" activations."""
         check_activations(activations)
         return replace(self, activations=activations)
 

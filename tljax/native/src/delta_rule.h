@@ -6,6 +6,7 @@
 
 #include "matrix.h"
 #include "pool.h"
+#include "rows.h"
 #include "scratch.h"
 
 namespace tljax {
@@ -68,7 +69,7 @@ struct DeltaRule {
         by_query.part[j] = fma(rows[i].part[j], splat(query[i]), by_query.part[j]);
       }
     }
-    const float decay = std::exp(log_decay[token]), overlap = dot(query, key);
+    const float decay = std::exp(log_decay[token]), overlap = dot(query, key, key_dim);
     UNROLLED for (int j = 0; j < kVectors; ++j) {
       delta.part[j] = (value.part[j] - by_key.part[j] * decay) * beta[token];
       by_query.part[j] = by_query.part[j] * decay + delta.part[j] * overlap;
@@ -79,16 +80,6 @@ struct DeltaRule {
       UNROLLED for (int j = 0; j < kVectors; ++j) rows[i].part[j] = fma(own_key, delta.part[j], rows[i].part[j] * decay);
     }
     return by_query;
-  }
-
-  INLINE float dot(const float* a, const float* b) const {
-    Floats sums{};
-    float sum = 0;
-    int64_t i = 0;
-    for (; i + kLanes <= key_dim; i += kLanes) sums = fma(load_floats(a + i), load_floats(b + i), sums);
-    for (; i < key_dim; ++i) sum += a[i] * b[i];
-    for (int lane = 0; lane < kLanes; ++lane) sum += sums[lane];
-    return sum;
   }
 };
 

@@ -52,13 +52,13 @@ class Routing {
     });
   }
 
-  void backward(const Input& g, const Weights& w, SpanDecoder decode, const Output& out) const {
+  void backward(const Input& g, const Weights& w, SpanDecoder decode, bool rounded, const Output& out) const {
     clear_unrouted(out);
     each_alone(groups_.size(), order_.size() * w.n * w.k, [&](int64_t task) {
       const Group& group = groups_[task];
       const Input rows = gather(g, group, 1, w.k);
       const Output result{const_cast<float*>(rows[rows.count]), rows.count, w.k};
-      tljax::backward(rows, matrix(w, group.expert, 0, w.n), decode, result);
+      tljax::backward(rows, matrix(w, group.expert, 0, w.n), decode, rounded, result);
       scatter(result, group, out, 0);
     });
   }

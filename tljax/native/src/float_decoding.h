@@ -75,18 +75,18 @@ Strip float_row_times_strip(const float* x, const float* sums, const Weights& w,
   const auto rows = w.halves(strip);
   Strip totals{};
   if constexpr (F::kFloat) {
-    // Summing span by span keeps the rounding error of a long row small.
+    // The order is that of the product for many rows, so that a row's result is the same alone.
     for (int64_t first = 0; first < w.k; first += kSpan) {
-      Floats parts[F::kValues][2] = {};
+      Floats parts[2] = {};
       for (int64_t i = first; i < std::min(w.k, first + kSpan); i += F::kValues) {
         const F blocks[2] = {F(w, rows[0], i / F::kValues), F(w, rows[1], i / F::kValues)};
         prefetch_weights(blocks[0], blocks[1], 0, 1);
         UNROLLED for (int j = 0; j < F::kValues; ++j) {
           const Floats value = splat(i + j < w.k ? x[i + j] : 0.f);
-          UNROLLED for (int v = 0; v < 2; ++v) parts[j][v] = fma(blocks[v].value(j), value, parts[j][v]);
+          UNROLLED for (int v = 0; v < 2; ++v) parts[v] = fma(value, blocks[v].value(j), parts[v]);
         }
       }
-      UNROLLED for (int i = 0; i < 2 * F::kValues; ++i) totals.half[i % 2] += parts[i / 2][i % 2];
+      UNROLLED for (int v = 0; v < 2; ++v) totals.half[v] += parts[v];
     }
   } else {
     for (int64_t b = 0; b < w.k / F::kValues; ++b) {

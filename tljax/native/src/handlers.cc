@@ -11,7 +11,10 @@
 #include "delta_rule.h"
 #include "experts.h"
 #include "padding.h"
+#include "probe.h"
+#include "processor.h"
 #include "qmatmul.h"
+#include "rows.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace tljax {
@@ -70,13 +73,13 @@ ffi::Error qmatmul(Matrix x, ffi::RemainingArgs weights, ffi::RemainingRets resu
   });
 }
 
-ffi::Error qmatmul_backward(Matrix g, Tiles tiles, ffi::Result<Matrix> result, int32_t type) {
+ffi::Error qmatmul_backward(Matrix g, Tiles tiles, ffi::Result<Matrix> result, int32_t type, bool rounded) {
   Weights w;
   if (!view_weights(tiles, type, rows_of(*result), rows_of(g), w) || w.n == 0) return misfit();
   return in_turn([&] {
     const Unpadded rows(read_only(rows_of(g)));
     const Output out = rows_of(*result).slice(0, rows.real.count);
-    if (out.count) backward(rows.real, w, span_decoder(type), out);
+    if (out.count) backward(rows.real, w, span_decoder(type), rounded, out);
     rows.spread(out);
   });
 }
@@ -101,13 +104,13 @@ ffi::Error experts_forward(Matrix x, ffi::BufferR2<ffi::S32> experts, ffi::Remai
 }
 
 ffi::Error experts_backward(Matrix g, ffi::BufferR1<ffi::S32> experts, Stack stack, ffi::Result<Matrix> result,
-                            int32_t type) {
+                            int32_t type, bool rounded) {
   Weights w;
   const int64_t choices = experts.element_count();
   if (!view_weights(stack, type, rows_of(*result), rows_of(g), w) || !w.n || choices != g.dimensions()[0]) return misfit();
   return in_turn([&] {
     Routing(experts.typed_data(), choices, stack.dimensions()[0])
-        .backward(read_only(rows_of(g)), w, span_decoder(type), rows_of(*result));
+        .backward(read_only(rows_of(g)), w, span_decoder(type), rounded, rows_of(*result));
   });
 }
 
@@ -208,6 +211,24 @@ ffi::Error causal_conv1d(Array x, Array weight, Array history, ffi::Result<Array
   });
 }
 
+// Any leading axes, as rows.
+Output flat_rows(Array array) {
+  const int64_t width = size_from_end(array, 1);
+  return {array.typed_data(), width ? int64_t(array.element_count()) / width : 0, width};
+}
+
+ffi::Error unit_rows_of(Array x, Array eps, ffi::Result<Array> out) {
+  const Input rows = read_only(flat_rows(x));
+  if (!rows.count || !holds(eps, rows.count, {1}) || !holds(*out, rows.count, {rows.width})) return misfit();
+  return in_turn([&] { unit_rows(rows, eps.typed_data(), flat_rows(*out)); });
+}
+
+ffi::Error row_dots_of(Array a, Array b, ffi::Result<Array> out) {
+  const Input rows = read_only(flat_rows(a));
+  if (!rows.count || !holds(b, rows.count, {rows.width}) || !holds(*out, rows.count, {1})) return misfit();
+  return in_turn([&] { row_dots(rows, read_only(flat_rows(b)), out->typed_data()); });
+}
+
 // Fills its results with zeros, in fresh pages that the system commits only when they are written.
 ffi::Error lazy_zeros(ffi::RemainingRets results) {
   const uintptr_t page = sysconf(_SC_PAGESIZE);
@@ -248,7 +269,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_qmatmul, qmatmul,
                                   .Attr<ffi::Span<const int32_t>>("types").Attr<bool>("int8"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_qmatmul_backward, qmatmul_backward,
-                              ffi::Ffi::Bind().Arg<Matrix>().Arg<Tiles>().Ret<Matrix>().Attr<int32_t>("type"));
+                              ffi::Ffi::Bind().Arg<Matrix>().Arg<Tiles>().Ret<Matrix>().Attr<int32_t>("type")
+                                  .Attr<bool>("rounded"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_experts, experts_forward,
                               ffi::Ffi::Bind().Arg<Matrix>().Arg<ffi::BufferR2<ffi::S32>>().RemainingArgs()
@@ -256,7 +278,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_experts, experts_forward,
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_experts_backward, experts_backward,
                               ffi::Ffi::Bind().Arg<Matrix>().Arg<ffi::BufferR1<ffi::S32>>().Arg<Stack>().Ret<Matrix>()
-                                  .Attr<int32_t>("type"));
+                                  .Attr<int32_t>("type").Attr<bool>("rounded"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_attend, attend,
                               attention_operands().Arg<Array>().Arg<Array>().Ret<Array>().Ret<ffi::AnyBuffer>()
@@ -274,22 +296,21 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_delta_rule, delta_rule,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_causal_conv1d, causal_conv1d,
                               ffi::Ffi::Bind().Arg<Array>().Arg<Array>().Arg<Array>().Ret<Array>());
 
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_unit_rows, unit_rows_of, ffi::Ffi::Bind().Arg<Array>().Arg<Array>().Ret<Array>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_row_dots, row_dots_of, ffi::Ffi::Bind().Arg<Array>().Arg<Array>().Ret<Array>());
+
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_lazy_zeros, lazy_zeros, ffi::Ffi::Bind().RemainingRets());
 
 extern "C" void tljax_set_threads(int threads) { Pool::get().threads = threads; }
 
-// An index into INSTRUCTION_SETS in library.py. Only the portable library is asked.
-extern "C" int tljax_widest_instruction_set() {
-#if defined(__x86_64__)
-  __builtin_cpu_init();
-  // Every processor with AVX2 and FMA also has F16C.
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
-  if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512vl")) return 1;
-  if (!__builtin_cpu_supports("avx512dq")) return 1;
-  return __builtin_cpu_supports("avx512vnni") ? 3 : 2;
-#else
-  return 0;
-#endif
+// Only the portable library is asked.
+extern "C" bool tljax_can_run(const char* instruction_set) { return can_run(instruction_set); }
+
+// Writes the rows of `probe`, if `out` is not null, and gives their number.
+extern "C" int tljax_probe(float* out) {
+  std::lock_guard<std::mutex> turn(Pool::get().turn);
+  return probe(out);
 }
 
 #pragma GCC visibility pop

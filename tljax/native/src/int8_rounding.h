@@ -1,15 +1,16 @@
 // Activations rounded to int8, one scale for each block of the weight's format.
 #pragma once
 
+#include "dots.h"
 #include "formats.h"
 #include "pool.h"
 #include "scratch.h"
 
 namespace tljax {
 
-// Wide dots take signed codes as unsigned ones, 128 higher.
+// VNNI takes signed codes as unsigned ones, 128 higher.
 template <class F>
-constexpr int kLift = kWideDots && F::kSigned ? 128 : 0;
+constexpr int kLift = kWideDots && !kSignedCodes && F::kSigned ? 128 : 0;
 
 // A group's dot starts at -centre * sum(x). In 16 bits it may wrap on the way to its true value, which fits
 // only if codes of five or six bits are centred on zero.
@@ -27,7 +28,6 @@ struct RoundedBlock {
   float sums[F::kBiased ? kGroups<F> : 1];
   uint32_t centring[kCentre<F> ? F::kValues / kSummed<F> : 1];
 
-  INLINE Words four_values(int j) const { return splat(load<uint32_t>(values + 4 * j)); }
   INLINE Dots starting_dots(int i) const { return Dots(splat(kCentre<F> ? centring[i] : 0u)); }
 
   void round(const float* __restrict x) {
@@ -77,20 +77,36 @@ template <class F>
 struct RoundedRows {
   static constexpr int kBlocksInSpan = kSpan / F::kValues;
 
-  explicit RoundedRows(const Input& x) : count(x.count) {
-    blocks = shared_scratch().get<RoundedBlock<F>>(ceil_div(x.width, kSpan) * count * kBlocksInSpan);
-    parallel_for(count, 16 * count * x.width, [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) {
+  explicit RoundedRows(const Input& x) : count(x.count), stored(count == 1 ? 1 : ceil_div(count, kTogether) * kTogether) {
+    blocks = shared_scratch().get<RoundedBlock<F>>(ceil_div(x.width, kSpan) * stored * kBlocksInSpan);
+    parallel_for(ceil_div(count, kTogether), 16 * count * x.width, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin * kTogether; row < end * kTogether; row += kTogether) {
         for (int64_t i = 0; i < x.width; i += F::kValues) {
-          at(i / kSpan, row)[i % kSpan / F::kValues].round(x[row] + i);
+          RoundedBlock<F>* block = at(i / kSpan, row) + i % kSpan / F::kValues;
+          block->round(x[row] + i);
+          if (kTogether == 1 || count == 1) continue;
+          block[kBlocksInSpan].round(x[std::min(row + 1, count - 1)] + i);
+          interleave(block->values, block[kBlocksInSpan].values);
         }
       }
     });
   }
-  RoundedBlock<F>* at(int64_t span, int64_t row) const { return blocks + (span * count + row) * kBlocksInSpan; }
+  RoundedBlock<F>* at(int64_t span, int64_t row) const { return blocks + (span * stored + row) * kBlocksInSpan; }
 
   RoundedBlock<F>* blocks;
-  int64_t count;
+  int64_t count, stored;
+
+ private:
+#ifdef SQUARES
+  static constexpr int kTogether = 2;
+#else
+  static constexpr int kTogether = 1;
+#endif
+
+  // Leaves in every 16 bytes eight values of each row, as squares take them.
+  static void interleave(int8_t* first, int8_t* second) {
+    for (int i = 0; i < F::kValues; i += 16) std::swap_ranges(first + i + 8, first + i + 16, second + i);
+  }
 };
 
 }  // namespace tljax

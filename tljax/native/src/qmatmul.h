@@ -2,6 +2,7 @@
 #pragma once
 
 #include "float_product.h"
+#include "int16_product.h"
 #include "int8_product.h"
 
 namespace tljax {
@@ -38,7 +39,18 @@ void forward(const Input& x, const Product* begin, const Product* end, bool int8
       [](const auto& rows, const Weights& w, const Output& out) { float_forward(rows, w, decode_span<F>, out); });
 }
 
-inline void backward(const Input& g, const Weights& w, SpanDecoder decode, const Output& out) {
+// Only x86 multiplies shorts faster than floats, so elsewhere a gradient that may be rounded is not.
+inline void backward(const Input& g, const Weights& w, SpanDecoder decode, [[maybe_unused]] bool rounded,
+                     const Output& out) {
+#ifdef X86
+  if (rounded) {
+    const int64_t step = even_part(g.count, std::max<int64_t>(2 * kStrip, (16 << 20) / g.width), kStrip);
+    for (int64_t first = 0; first < g.count; first += step) {
+      int16_backward(g.slice(first, step), w, decode, out.slice(first, step));
+    }
+    return;
+  }
+#endif
   for (int64_t first = 0, step = rows_per_pass(g); first < g.count; first += step) {
     float_backward(PackedRows<kBackwardDepth>(g.slice(first, step)), w, decode, out.slice(first, step));
   }

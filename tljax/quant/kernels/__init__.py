@@ -1,6 +1,6 @@
 """The kernels behind qmatmul, and the choice between them.
 
-A kernel is a module or object with `forward(x, weights, specs, int8)` and `backward(g, tiles, spec)`.
+A kernel is anything with `forward(x, weights, specs, int8)` and `backward(g, tiles, spec, rounded)`.
 """
 
 import functools

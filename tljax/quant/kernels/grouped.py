@@ -28,11 +28,11 @@ class Grouped:
         results = [jnp.zeros((chosen.size, spec.n), x.dtype) for spec in specs]
         return _fill_by_expert(results, multiply, chosen.ravel(), len(stacks[0]))
 
-    def experts_backward(self, g: Array, chosen: Array, stack: Array, spec: Spec) -> Array:
+    def experts_backward(self, g: Array, chosen: Array, stack: Array, spec: Spec, rounded: bool) -> Array:
         """g [choices, n] and chosen [choices] give [choices, k]."""
 
         def multiply(choices: Array, expert: Array) -> list[Array]:
-            return [self.kernel.backward(g[choices], stack[expert], spec)]
+            return [self.kernel.backward(g[choices], stack[expert], spec, rounded)]
 
         return _fill_by_expert([jnp.zeros((len(g), spec.k), g.dtype)], multiply, chosen, len(stack))[0]
 

@@ -19,10 +19,11 @@ def forward(x: Array, weights: Sequence[Array], specs: Sequence[Spec], int8: boo
     return list(jax.ffi.ffi_call("tljax_qmatmul", results)(x, *weights, types=types, int8=int8))
 
 
-def backward(g: Array, tiles: Array, spec: Spec) -> Array:
+def backward(g: Array, tiles: Array, spec: Spec, rounded: bool = False) -> Array:
     """g [m, n] @ w."""
     result = jax.ShapeDtypeStruct((len(g), spec.k), g.dtype)
-    return jax.ffi.ffi_call("tljax_qmatmul_backward", result)(g, tiles, type=np.int32(spec.format.ggml_id))
+    call = jax.ffi.ffi_call("tljax_qmatmul_backward", result)
+    return call(g, tiles, type=np.int32(spec.format.ggml_id), rounded=rounded)
 
 
 def experts_forward(
@@ -34,7 +35,7 @@ def experts_forward(
     return list(jax.ffi.ffi_call("tljax_experts", results)(x, chosen, *stacks, types=types, int8=int8))
 
 
-def experts_backward(g: Array, chosen: Array, stack: Array, spec: Spec) -> Array:
+def experts_backward(g: Array, chosen: Array, stack: Array, spec: Spec, rounded: bool = False) -> Array:
     """g [choices, n] and chosen [choices] give [choices, k]."""
     call = jax.ffi.ffi_call("tljax_experts_backward", jax.ShapeDtypeStruct((len(g), spec.k), g.dtype))
-    return call(g, chosen, stack, type=np.int32(spec.format.ggml_id))
+    return call(g, chosen, stack, type=np.int32(spec.format.ggml_id), rounded=rounded)

@@ -44,9 +44,14 @@ def forward(
 
 
 def backward(
-    g: Array, tiles: Array, spec: Spec, chunk_values: int = CHUNK_VALUES, precision: Any = "highest"
+    g: Array,
+    tiles: Array,
+    spec: Spec,
+    rounded: bool = False,
+    chunk_values: int = CHUNK_VALUES,
+    precision: Any = "highest",
 ) -> Array:
-    """g [m, n] @ w."""
+    """g [m, n] @ w. Rounding would save nothing here, so it is left out."""
     step, chunks = _chunking(tiles, spec, chunk_values)
     rows = step * layout.TILE_ROWS
     g = jnp.pad(g, ((0, 0), (0, len(tiles) * layout.TILE_ROWS - spec.n)))
