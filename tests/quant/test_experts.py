@@ -37,6 +37,12 @@ def test_both_passes_equal_the_products_with_the_chosen_matrices(kernel, type, r
     assert relative_error(pull_back(g)[0], np.einsum("...un,...unk->...k", g, matrices)) < 1e-5
 
 
+def test_the_integer_gradient_is_close():
+    x, chosen, g = normal(30, K), choices(30, 3), normal(30, 3, N)
+    pull_back = jax.vjp(lambda x: tl.qmatmul(x, stack(), "integer", experts=chosen), x)[1]
+    assert relative_error(pull_back(g)[0], np.einsum("mun,munk->mk", g, gathered(stack(), chosen))) < 1e-3
+
+
 @pytest.mark.parametrize("rows", [1, 70])
 def test_int8_rounds_as_it_does_for_one_matrix(rows):
     x, chosen = normal(rows, K), choices(rows, 4) % COUNT

@@ -74,6 +74,14 @@ def test_a_matrix_adds_what_the_residual_stream_lacks():
     assert output_error(data, "Q8_0", w=1.1 * W) < 0.25 * output_error(encode(W, "Q8_0"), "Q8_0", w=1.1 * W)
 
 
+def test_an_expert_adds_what_its_own_tokens_lack():
+    experts = np.random.default_rng(0).permuted(np.tile([0, 1], (len(FITTED), 1)), axis=1)
+    x = np.where(experts[..., None] == 1, FITTED[:, None], FITTED[::-1, None]).reshape(-1, K)
+    stack = evidence(x, original=x, missing=0.1 * FITTED @ W.T)
+    data = fit(W, "Q8_0", stack.of_expert(experts, 1))
+    assert output_error(data, "Q8_0", w=1.1 * W) < 0.25 * output_error(encode(W, "Q8_0"), "Q8_0", w=1.1 * W)
+
+
 POOR = {
     "no tokens": FITTED[:0],
     "one token": FITTED[:1],

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from tljax.llm.model.tensors import model_slots
 from tljax.ops._rule import Gradients, apply_rule
@@ -47,9 +47,9 @@ def _through(x: Array, a: Array, b: Array) -> Array:
     def backward(saved: tuple[Array, ...], g: Array) -> Gradients:
         x, a, b, narrow = saved
         back = jnp.tensordot(g, b, 1)
-        by_a, by_b = (
-            jnp.tensordot(jnp.moveaxis(u, -1, 0), v, x.ndim - 1) for u, v in ((back, x), (narrow, g))
-        )
+        # The barriers keep XLA from folding the transposes into the products, which then take five times as long.
+        turned = lax.optimization_barrier([jnp.moveaxis(u, -1, 0) for u in (back, narrow)])
+        by_a, by_b = lax.optimization_barrier([jnp.tensordot(u, v, x.ndim - 1) for u, v in zip(turned, (x, g), strict=True)])
         return jnp.tensordot(back, a, 1), by_a, by_b.T
 
     return apply_rule(forward, backward, x, a, b)

@@ -67,7 +67,7 @@ INLINE Ints add_short_products(Ints sums, Words a, Words b) {
 #elif defined(__AVXVNNI__)
   return Ints(_mm256_dpwssd_avx_epi32(Register(sums), Register(a), Register(b)));
 #else
-  return sums + Ints(X86(madd_epi16)(Register(a), Register(b)));
+  return Ints(Words(sums) + Words(X86(madd_epi16)(Register(a), Register(b))));
 #endif
 }
 
