@@ -27,13 +27,20 @@ struct Block {
     // Where a strip is two tiles, what follows a tile in its stream is the next tile but one.
     const int64_t tile_bytes = kLine * w.words;
     const bool leaves_tile = kLanes == kTileRows && index * kBytes * kTileRows + kAhead >= tile_bytes;
-    upcoming = uintptr_t(body) + kAhead + (leaves_tile ? tile_bytes : 0);
+    upcoming[0] = uintptr_t(body) + kAhead + (leaves_tile ? tile_bytes : 0);
+    upcoming[1] = upcoming[0] + kBytes * kTileRows / 2;
+    // Where a strip is one tile, memory comes faster in two streams: the halves of the next window. A small
+    // weight would lose more by the first window, which nothing asks for.
+    if (kLanes == 8 && kValues == kSpan && w.n * w.words >= kLargeWeight / 4) {
+      upcoming[0] = (uintptr_t(body) & -kWindow) + kWindow + uintptr_t(body) % kWindow / 2;
+      upcoming[1] = upcoming[0] + kWindow / 2;
+    }
   }
   // Asks for a later block's memory: the `part`-th of `parts` shares of it, since a burst of requests stalls.
   // The address may lie past the array, which a prefetch allows.
   INLINE void prefetch(int part, int parts) const {
-    const int lines = ceil_div(kBytes, 4 * parts), first = ceil_div(kBytes, 4) * part / parts;
-    UNROLLED for (int i = 0; i < lines; ++i) __builtin_prefetch((const void*)(upcoming + kLine * (first + i)));
+    if (kLanes == 8 && kValues == kSpan && parts == 1) return prefetch_share(0, 2), prefetch_share(1, 2);
+    prefetch_share(part, parts);
   }
   INLINE Words word(int i) const { return load<Words>(body + i * kTileRows); }
   INLINE Floats d() const { return low_half(kBytes % 4 ? lone_scale : word(0)); }
@@ -52,7 +59,16 @@ struct Block {
  private:
   // 6 KB are asked for ahead, in one stream or two.
   static constexpr int kLine = 4 * kTileRows, kAhead = kLanes == kTileRows ? 3072 : 6144;
-  uintptr_t upcoming;
+  static constexpr int kWindow = 32 << 10, kLargeWeight = 2 << 20;
+  uintptr_t upcoming[2];
+
+  INLINE void prefetch_share(int part, int parts) const {
+    constexpr int kStreams = kLanes == 8 && kValues == kSpan ? 2 : 1;
+    const int lines = ceil_div(kBytes, 4 * parts), first = ceil_div(kBytes, 4) * (part / kStreams) / parts;
+    UNROLLED for (int i = 0; i < lines; ++i) {
+      __builtin_prefetch((const void*)(upcoming[part % kStreams] + kLine * (first + i)), 0, kStreams == 2 ? 2 : 3);
+    }
+  }
 };
 
 // Prefetches for a strip's two blocks, which may share their cache lines. A block that looks up its codes

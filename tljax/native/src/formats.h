@@ -164,12 +164,12 @@ INLINE Floats code_step(const F& block, int g) {
 // Calls `body` for each group of a strip's two blocks. Packed words need g as a constant. Codes that are
 // already looked up do not, and a loop compiles much faster.
 template <class F, class Body>
-INLINE void for_each_group(const F& left, const F& right, Body body) {
+INLINE void for_each_group(const F& left, const F& right, Body body, bool prefetches = true) {
   if constexpr (F::kLookedUp) {
     ROLLED for (int g = 0; g < kGroups<F>; ++g) body(g);
   } else {
     UNROLLED for (int g = 0; g < kGroups<F>; ++g) {
-      prefetch_weights(left, right, g, kGroups<F>);
+      if (prefetches) prefetch_weights(left, right, g, kGroups<F>);
       body(g);
       forget_loads();
     }

@@ -3,6 +3,7 @@
 
 #include "int8_blocks.h"
 #include "int8_squares.h"
+#include "microkernel.h"
 
 namespace tljax {
 
@@ -19,15 +20,26 @@ Strip int8_row_times_strip(const RoundedBlock<F>* x, const Weights& w, int64_t s
   return sums;
 }
 
+// With a few rows, unpacking is too short a time to ask for the next weights in, so the products ask instead.
+template <class F>
+constexpr bool kProductsPrefetch = kLanes == 8 && !F::kLookedUp;
+
+// `upcoming` steps once for each group.
 template <class F, int R>
 __attribute__((noinline)) void add_unpacked(const UnpackedBlock<F> (*w)[2], int blocks, const RoundedBlock<F>* x,
-                                            Strip* sums) {
+                                            Strip* sums, [[maybe_unused]] Upcoming upcoming) {
   ROLLED for (int b = 0; b < (kGroups<F> > 1 ? 1 : blocks); ++b) {
     BlockProduct<F, R> product{x + b};
 #ifdef SQUARES
     add_squares(w[b], product);
 #else
-    ROLLED for (int g = 0; g < kGroups<F>; ++g) product.add_group(w[b], g);
+    ROLLED for (int g = 0; g < kGroups<F>; ++g) {
+      if constexpr (kProductsPrefetch<F>) {
+        const uintptr_t ahead = uintptr_t(upcoming.start) + (b * kGroups<F> + g) * upcoming.step;
+        UNROLLED for (int i = 0; i < ceil_div(F::kBytes, 8 * kGroups<F>); ++i) __builtin_prefetch((const void*)(ahead + 64 * i));
+      }
+      product.add_group(w[b], g);
+    }
 #endif
     product.finish(w[b], sums);
   }
@@ -42,19 +54,23 @@ void int8_rows_times_strip(const RoundedRows<F>& x, const Weights& w, int64_t st
   UnpackedBlock<F> unpacked[kBlocksInSpan][2];
   Strip sums[kInt8RowBlock];
   std::fill_n(sums, x.count, Strip{});
+  constexpr int kSpanBytes = kBlocksInSpan * F::kBytes * kTileRows, kGroupsInSpan = kSpan / F::kGroup, kAhead = 6144;
+  const int calls = ceil_div(x.count, kInt8Rows), step = ceil_div(kSpanBytes, kGroupsInSpan * calls);
   for (int64_t span = 0; span * kSpan < w.k; ++span) {
     const int blocks = std::min<int64_t>(kSpan, w.k - span * kSpan) / F::kValues;
     ROLLED for (int b = 0; b < blocks; ++b) {
       const int64_t index = span * kBlocksInSpan + b;
       const PackedBlock<F> packed[2] = {{F(w, rows[0], index)}, {F(w, rows[1], index)}};
-      for_each_group(packed[0].block, packed[1].block, [&](int g) INLINE_LAMBDA {
+      const auto unpack = [&](int g) INLINE_LAMBDA {
         UNROLLED for (int v = 0; v < 2; ++v) unpacked[b][v].unpack_group(packed[v], g);
-      });
+      };
+      for_each_group(packed[0].block, packed[1].block, unpack, !kProductsPrefetch<F> || calls == 1);
       UNROLLED for (int v = 0; v < 2; ++v) unpacked[b][v].unpack_scales(packed[v]);
     }
     for (int64_t row = 0; row < x.count; row += kInt8Rows) {
+      const uintptr_t ahead = uintptr_t(rows[0]) + span * kSpanBytes + kAhead + row / kInt8Rows * kGroupsInSpan * step;
       with_constant<kInt8Rows>(x.count - row, [&](auto r) {
-        add_unpacked<F, r()>(unpacked, blocks, x.at(span, row), sums + row);
+        add_unpacked<F, r()>(unpacked, blocks, x.at(span, row), sums + row, {(const void*)ahead, step});
       });
     }
   }
