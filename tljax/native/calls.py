@@ -44,3 +44,7 @@ def unit_rows(x: Array, eps: Array) -> Sequence[Array]:
 
 def row_dots(a: Array, b: Array, like_result: Array) -> Sequence[Array]:
     return jax.ffi.ffi_call("tljax_row_dots", _like(like_result))(a, b)
+
+
+def add_low_rank(y: Array, narrow: Array, wide: Array) -> Sequence[Array]:
+    return jax.ffi.ffi_call("tljax_add_low_rank", _like(y), input_output_aliases={0: 0})(y, narrow, wide)

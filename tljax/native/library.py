@@ -27,6 +27,7 @@ _HANDLERS = (
     "delta_rule",
     "unit_rows",
     "row_dots",
+    "add_low_rank",
     "lazy_zeros",
 )
 _MOST_THREADS = 1024

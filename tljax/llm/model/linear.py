@@ -8,6 +8,7 @@ from jax import Array
 
 from tljax import ops
 from tljax.llm.model.low_rank import LowRank
+from tljax.llm.model.recomputation import kept
 from tljax.quant import QTensor
 from tljax.quant.dense import take_rows
 from tljax.quant.matmul import qmatmul_each
@@ -38,7 +39,12 @@ def project(
         if stem not in packed:
             results[stem] = ops.matmul(x, w.T) if experts is None else _chosen(x, w, experts)
         for update in updates.get(stem, ()):
-            results[stem] += update(x) if experts is None else _chosen_update(x, update, experts)
+            y = results[stem]
+            results[stem] = (
+                update._added_to(y, x) if experts is None else y + _chosen_update(x, update, experts)
+            )
+        if stem in packed:  # With its updates, which then need not be computed again either.
+            results[stem] = kept(results[stem])
         if (bias := weights.get(f"{stem}.bias")) is not None:
             results[stem] = ops.add(results[stem], bias)
         if (scales := weights.get(f"{stem}.scale")) is not None and experts is not None:

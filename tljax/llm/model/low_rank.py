@@ -1,6 +1,6 @@
 """The form in which the model takes a LoRA adapter."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -8,7 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from tljax.llm.model.recomputation import kept
 from tljax.llm.model.tensors import model_slots
+from tljax.native import calls
+from tljax.ops._lowering import with_cpu_lowering
+from tljax.ops._rows import is_native
 from tljax.ops._rule import Gradients, apply_rule
 
 if TYPE_CHECKING:
@@ -31,28 +35,44 @@ class LowRank:
     scale: float = field(default=1.0, metadata={"static": True})
 
     def __call__(self, x: Array) -> Array:
+        return self._added_to(jnp.zeros((*x.shape[:-1], self.b.shape[0]), x.dtype), x)
+
+    def _added_to(self, y: Array, x: Array) -> Array:
+        """`y + self(x)`."""
         if x.size <= _FEW_ROWS * x.shape[-1]:
-            return _through(x, self.a, self.b) * self.scale
+            return y + _through(None, x, self.a, self.b) * self.scale
         # Scaled once, b serves both passes, so a gradient has fewer kernels to compile.
-        return _through(x, self.a, self.b * self.scale)
+        return _through(y, x, self.a, self.b * self.scale)
 
 
-def _through(x: Array, a: Array, b: Array) -> Array:
-    """`x @ a.T @ b.T`. The gradients transpose only what is narrow, sparing copies of x and g."""
+def _plain_sum(y: Array, narrow: Array, wide: Array) -> Sequence[Array]:
+    return [y + narrow @ wide]
 
-    def forward(x: Array, a: Array, b: Array) -> tuple[Array, tuple[Array, ...]]:
-        narrow = jnp.tensordot(x, a.T, 1)
-        return jnp.tensordot(narrow, b.T, 1), (x, a, b, narrow)
+
+_native_sum = with_cpu_lowering("add_low_rank", _plain_sum, calls.add_low_rank, like=(0,))
+
+
+def _through(y: Array | None, x: Array, a: Array, b: Array) -> Array:
+    """`y + x @ a.T @ b.T`. The gradients transpose only what is narrow, sparing copies of x and g."""
+
+    def forward(y: Array | None, x: Array, a: Array, b: Array) -> tuple[Array, tuple[Array, ...]]:
+        narrow = kept(jnp.tensordot(x, a.T, 1))
+        if y is None:
+            return jnp.tensordot(narrow, b.T, 1), (x, a, b, narrow)
+        operands = y, narrow, lax.broadcast(b.T, y.shape[:-2])
+        return (_native_sum if all(map(is_native, operands)) else _plain_sum)(*operands)[0], (x, a, b, narrow)
 
     def backward(saved: tuple[Array, ...], g: Array) -> Gradients:
         x, a, b, narrow = saved
         back = jnp.tensordot(g, b, 1)
-        # The barriers keep XLA from folding the transposes into the products, which then take five times as long.
+        # Without the barriers XLA folds the transposes into the products, and those take five times as long.
         turned = lax.optimization_barrier([jnp.moveaxis(u, -1, 0) for u in (back, narrow)])
-        by_a, by_b = lax.optimization_barrier([jnp.tensordot(u, v, x.ndim - 1) for u, v in zip(turned, (x, g), strict=True)])
-        return jnp.tensordot(back, a, 1), by_a, by_b.T
+        by_a, by_b = lax.optimization_barrier(
+            [jnp.tensordot(u, v, x.ndim - 1) for u, v in zip(turned, (x, g), strict=True)]
+        )
+        return g, jnp.tensordot(back, a, 1), by_a, by_b.T
 
-    return apply_rule(forward, backward, x, a, b)
+    return apply_rule(forward, backward, y, x, a, b)
 
 
 # Updates by the weight's name in the file, without ".weight": "blk.0.attn_q", "output" or "token_embd".

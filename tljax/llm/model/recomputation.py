@@ -7,10 +7,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from tljax.ops._rule import match_varying
-from tljax.quant.experts import experts_p
-from tljax.quant.primitive import qmatmul_p
+
+_KEPT = "product"
+
+
+def kept(product: Array) -> Array:
+    """Marks what `recomputed` keeps under `keep_matmuls`."""
+    return checkpoint_name(product, _KEPT)
 
 
 def recomputed(
@@ -18,14 +24,14 @@ def recomputed(
 ) -> Any:
     """`function(x, *others)`, whose first result is like `x`, and which the backward pass computes again.
 
-    The gradient keeps only the arguments and, with `keep_matmuls`, the outputs of `qmatmul`. `closes_over`
+    The gradient keeps only the arguments and, with `keep_matmuls`, what is marked as `kept`. `closes_over`
     says that the function may hold traced values of its own.
     """
     if closes_over:
         function, held = jax.closure_convert(function, x, *others)
         others = (*others, *held)
-    kept = (qmatmul_p, experts_p) if keep_matmuls else ()
-    checkpointed = jax.checkpoint(function, policy=lambda primitive, *_, **__: primitive in kept)
+    policy = jax.checkpoint_policies.save_only_these_names(*[_KEPT] * keep_matmuls)
+    checkpointed = jax.checkpoint(function, policy=policy)
     leaves, structure = jax.tree.flatten((x, *others))
     return _in_order(checkpointed, *jax.tree.unflatten(structure, match_varying(*leaves)))
 
@@ -42,15 +48,15 @@ def _in_order(function: Callable[..., Any], *arguments: Any) -> Any:
 def _backward(_: Callable[..., Any], pull_back: Any, cotangents: Any) -> Any:
     lost = jnp.isnan(cotangents[0][..., 0])
 
-    def delayed(kept: Any) -> Any:
+    def delayed(saved: Any) -> Any:
         """What was kept is unchanged wherever the gradient is a number, but cannot be known before it is."""
-        if not jnp.issubdtype(kept.dtype, jnp.floating):
-            return kept
-        if kept.ndim == 1:  # XLA would broadcast every layer's norm weights to full size at the start.
-            return jnp.where(lost.all(), jnp.nan, kept)
-        if kept.ndim > lost.ndim and kept.shape[: lost.ndim] == lost.shape:
-            return jnp.where(jnp.expand_dims(lost, range(lost.ndim, kept.ndim)), jnp.nan, kept)
-        return kept
+        if not jnp.issubdtype(saved.dtype, jnp.floating):
+            return saved
+        if saved.ndim == 1:  # XLA would broadcast every layer's norm weights to full size at the start.
+            return jnp.where(lost.all(), jnp.nan, saved)
+        if saved.ndim > lost.ndim and saved.shape[: lost.ndim] == lost.shape:
+            return jnp.where(jnp.expand_dims(lost, range(lost.ndim, saved.ndim)), jnp.nan, saved)
+        return saved
 
     return jax.tree.map(delayed, pull_back)(cotangents)
 

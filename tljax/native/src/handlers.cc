@@ -10,6 +10,7 @@
 #include "convolution.h"
 #include "delta_rule.h"
 #include "experts.h"
+#include "low_rank.h"
 #include "padding.h"
 #include "probe.h"
 #include "processor.h"
@@ -229,6 +230,20 @@ ffi::Error row_dots_of(Array a, Array b, ffi::Result<Array> out) {
   return in_turn([&] { row_dots(rows, read_only(flat_rows(b)), out->typed_data()); });
 }
 
+// The first operand is aliased to the result.
+ffi::Error add_low_rank_to(Array, Array narrow, Array wide, ffi::Result<Array> y) {
+  const int64_t rows = size_from_end(*y, 2), width = size_from_end(*y, 1), rank = size_from_end(narrow, 1);
+  if (rows * width * rank == 0) return misfit();
+  const int64_t batch = y->element_count() / (rows * width);
+  if (!holds(narrow, batch, {rows, rank}) || !holds(wide, batch, {rank, width})) return misfit();
+  return in_turn([&] {
+    for (int64_t b = 0; b < batch; ++b) {
+      add_low_rank(read_only(flat_rows(narrow)).slice(b * rows, rows), wide.typed_data() + b * rank * width,
+                   flat_rows(*y).slice(b * rows, rows));
+    }
+  });
+}
+
 // Fills its results with zeros, in fresh pages that the system commits only when they are written.
 ffi::Error lazy_zeros(ffi::RemainingRets results) {
   const uintptr_t page = sysconf(_SC_PAGESIZE);
@@ -299,6 +314,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_causal_conv1d, causal_conv1d,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_unit_rows, unit_rows_of, ffi::Ffi::Bind().Arg<Array>().Arg<Array>().Ret<Array>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_row_dots, row_dots_of, ffi::Ffi::Bind().Arg<Array>().Arg<Array>().Ret<Array>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_add_low_rank, add_low_rank_to,
+                              ffi::Ffi::Bind().Arg<Array>().Arg<Array>().Arg<Array>().Ret<Array>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_lazy_zeros, lazy_zeros, ffi::Ffi::Bind().RemainingRets());
 

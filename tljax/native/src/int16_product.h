@@ -82,7 +82,9 @@ struct WeightPanel {
     for (int s = 0; s < strips; ++s) decode(w, piece * kStripsInPiece + s, span, decoded[s]);
     // What lies past the last row must not reach a scale.
     if (const int64_t real = w.n - piece * kPiece - (strips - 1) * kStrip; real < kStrip) {
-      for (int j = 0; j < width; ++j) std::fill_n(reinterpret_cast<float*>(&decoded[strips - 1][j]) + real, kStrip - real, 0.f);
+      for (int j = 0; j < width; ++j) {
+        std::fill_n(reinterpret_cast<float*>(&decoded[strips - 1][j]) + real, kStrip - real, 0.f);
+      }
     }
     for (int j = 0; j < width; ++j) scales[j] = columns[j].round(&decoded[0][j], kSpan + 1, strips, kWeightLevels);
   }
