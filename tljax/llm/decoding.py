@@ -19,7 +19,7 @@ from tljax.llm.model.transformer import Model
 from tljax.native import library
 
 # Tokens that each matrix should meet at a time: enough to hide the unpacking of weights.
-_ROWS = 64
+_ROWS = 128
 _MOST_ROWS = 256
 # The native cache costs only what is filled. The other is read whole on every step, so it starts small.
 _FIRST_CAPACITY = {True: 8192, False: 512}

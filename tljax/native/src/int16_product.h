@@ -1,4 +1,4 @@
-// g @ w with both rounded to 16 bits, which x86 multiplies twice as fast as floats.
+// g @ w with both rounded to 16 bits, which x86 multiplies faster than floats.
 //
 // The sum runs across weight rows, whose scales differ, so a piece of rows is decoded and rounded again with a
 // scale for each column. Lanes hold rows of g, so that the weights need no transposing. Sums within a piece are
@@ -115,7 +115,8 @@ struct WeightPanel {
   template <int kHalves>
   __attribute__((noinline)) void multiply(int width, const GradientPanel& g, int pairs, Strip* sums) const {
     for (int j = 0; j < width; j += kFloatRows) {
-      with_constant<kFloatRows>(width - j, [&](auto r) INLINE_LAMBDA { multiply<r(), kHalves>(j, g, pairs, sums + j); });
+      with_constant<kFloatRows>(width - j,
+                                [&](auto r) INLINE_LAMBDA { multiply<r(), kHalves>(j, g, pairs, sums + j); });
     }
   }
 };
@@ -160,11 +161,14 @@ inline void int16_backward(const Input& g, const Weights& w, SpanDecoder decode,
         weights.round(w, decode, piece, span, strips, width);
         for (int64_t i = 0; i < count; ++i) {
           const GradientPanel& panel = rounded[piece * panels + first + i];
-          if ((first + i) * kStrip + kLanes < g.count) weights.multiply<2>(width, panel, strips * kLanes, sums + i * kSpan);
+          const bool fills_both = (first + i) * kStrip + kLanes < g.count;
+          if (fills_both) weights.multiply<2>(width, panel, strips * kLanes, sums + i * kSpan);
           else weights.multiply<1>(width, panel, strips * kLanes, sums + i * kSpan);
         }
       }
-      for (int64_t i = 0; i < count; ++i) store_transposed(sums + i * kSpan, width, out, (first + i) * kStrip, span * kSpan);
+      for (int64_t i = 0; i < count; ++i) {
+        store_transposed(sums + i * kSpan, width, out, (first + i) * kStrip, span * kSpan);
+      }
     }
   });
 }

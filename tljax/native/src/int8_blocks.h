@@ -34,7 +34,8 @@ struct UnpackedBlock {
 #ifdef SQUARES
     // Eight centred codes of each of two rows.
     UNROLLED for (int j = g * kWords; j < (g + 1) * kWords; j += 2) {
-      const Words first = Words(Bytes(from.codes(j)) - kCentre<F>), second = Words(Bytes(from.codes(j + 1)) - kCentre<F>);
+      const Words first = Words(Bytes(from.codes(j)) - kCentre<F>);
+      const Words second = Words(Bytes(from.codes(j + 1)) - kCentre<F>);
       all_codes[j] = vzip1q_u32(first, second), all_codes[j + 1] = vzip2q_u32(first, second);
     }
 #else

@@ -36,7 +36,9 @@ __attribute__((noinline)) void add_unpacked(const UnpackedBlock<F> (*w)[2], int 
     ROLLED for (int g = 0; g < kGroups<F>; ++g) {
       if constexpr (kProductsPrefetch<F>) {
         const uintptr_t ahead = uintptr_t(upcoming.start) + (b * kGroups<F> + g) * upcoming.step;
-        UNROLLED for (int i = 0; i < ceil_div(F::kBytes, 8 * kGroups<F>); ++i) __builtin_prefetch((const void*)(ahead + 64 * i));
+        UNROLLED for (int i = 0; i < ceil_div(F::kBytes, 8 * kGroups<F>); ++i) {
+          __builtin_prefetch((const void*)(ahead + 64 * i));
+        }
       }
       product.add_group(w[b], g);
     }

@@ -77,7 +77,8 @@ template <class F>
 struct RoundedRows {
   static constexpr int kBlocksInSpan = kSpan / F::kValues;
 
-  explicit RoundedRows(const Input& x) : count(x.count), stored(count == 1 ? 1 : ceil_div(count, kTogether) * kTogether) {
+  explicit RoundedRows(const Input& x)
+      : count(x.count), stored(count == 1 ? 1 : ceil_div(count, kTogether) * kTogether) {
     blocks = shared_scratch().get<RoundedBlock<F>>(ceil_div(x.width, kSpan) * stored * kBlocksInSpan);
     parallel_for(ceil_div(count, kTogether), 16 * count * x.width, [&](int64_t begin, int64_t end) {
       for (int64_t row = begin * kTogether; row < end * kTogether; row += kTogether) {

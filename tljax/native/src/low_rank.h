@@ -24,7 +24,9 @@ inline void add_low_rank(const Input& narrow, const float* wide, const Output& y
           Floats sums[8] = {};
           for (int64_t i = 0; i < rank; ++i) {
             const Floats value = splat(narrow[row][i]);
-            UNROLLED for (int v = 0; v < 8; ++v) sums[v] = fma(value, load_floats(band + i * kBand + j + v * kLanes), sums[v]);
+            UNROLLED for (int v = 0; v < 8; ++v) {
+              sums[v] = fma(value, load_floats(band + i * kBand + j + v * kLanes), sums[v]);
+            }
           }
           float* to = y[row] + first + j;
           if (j + 8 * kLanes <= width) {

@@ -13,7 +13,9 @@ __attribute__((noinline)) inline float dot(const float* a, const float* b, int64
   Floats sums[4] = {};
   int64_t i = 0;
   for (; i + 4 * kLanes <= size; i += 4 * kLanes) {
-    UNROLLED for (int v = 0; v < 4; ++v) sums[v] = fma(load_floats(a + i + v * kLanes), load_floats(b + i + v * kLanes), sums[v]);
+    UNROLLED for (int v = 0; v < 4; ++v) {
+      sums[v] = fma(load_floats(a + i + v * kLanes), load_floats(b + i + v * kLanes), sums[v]);
+    }
   }
   for (; i + kLanes <= size; i += kLanes) sums[0] = fma(load_floats(a + i), load_floats(b + i), sums[0]);
   const Floats lanes = sums[0] + sums[1] + (sums[2] + sums[3]);
