@@ -2,6 +2,7 @@
 // VNNI, and otherwise it is AVX-VNNI. SIMDe has to see the real processor's macros, so it comes first.
 #include <immintrin.h>
 
+#define __mmask64 aliased_mask64  // SIMDe would declare it again, as another type.
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 
