@@ -139,9 +139,9 @@ class Safetensors:
         return {name: (t["dtype"], tuple(t["shape"]) or (1,), bytes(t["data"])) for name, t in tensors}
 
 
-def encoded(folder, vocab_size, special=False):
+def encoded(folder, vocab_size):
     tokenizer = Tokenizer.from_file(ModelFile(folder, tokenizer_metadata(folder, {}, vocab_size), {}))
-    ids = tokenizer.encode(TEXT, special, bos=False)
+    ids = tokenizer.encode(TEXT, bos=False)
     tokenizer.decode(ids)
     return ids
 
@@ -178,14 +178,25 @@ class TokenizerJson:
         )
 
     def ours(self):
-        return encoded(self.path.parent, VOCAB_SIZE, special=True)
+        return encoded(self.path.parent, VOCAB_SIZE)
 
     def theirs(self):
         tokenizer = tokenizers.Tokenizer.from_file(str(self.path))
         # It renumbers an added token that contradicts the vocabulary, where tljax keeps the written id.
-        for token in json.loads(self.path.read_bytes()).get("added_tokens", ()):
-            assert tokenizer.token_to_id(token["content"]) == token["id"]
-        return tokenizer.encode(TEXT, add_special_tokens=False).ids
+        written, kept = (
+            {token["content"]: token["id"] for token in json.loads(text).get("added_tokens") or ()}
+            for text in (self.path.read_bytes(), tokenizer.to_str())
+        )
+        assert written == kept
+        # Its releases differ on whether plain text may spell a special token.
+        assert not any(
+            token["special"] and token["content"] in TEXT
+            for token in json.loads(tokenizer.to_str())["added_tokens"]
+        )
+        tokenizer = (
+            tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+        )  # a step that 1.0 added
+        return list(tokenizer.encode(TEXT, add_special_tokens=False).ids)
 
 
 READERS = {
