@@ -1,6 +1,7 @@
 """What holds for the package as a whole."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -35,6 +36,20 @@ def test_imports_point_one_way(part):
     used = {name for path in files for name in imported_parts(path)} & MAY_IMPORT.keys()
     assert files
     assert used - {part} <= MAY_IMPORT[part]
+
+
+def test_the_handles_modules_import_in_no_circle():
+    paths = {path.stem: path for path in (Path(tljax.__file__).parent / "ffi").glob("[!_]*.py")}
+
+    def imported(path):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("tljax.ffi"):
+                yield from node.module.split(".")[2:3] or (alias.name for alias in node.names)
+
+    order = list(
+        graphlib.TopologicalSorter({name: imported(path) for name, path in paths.items()}).static_order()
+    )
+    assert order.index("state") < order.index("failure") < order.index("cell") < order.index("handle")
 
 
 WITHOUT_EXTRAS = """
