@@ -35,8 +35,8 @@ def run(parts: tuple[str, ...] = ("135M", "dates", "granite", "1.7B")) -> Iterat
 class Contest:
     """One model. Its first calibration writes the text, which the peer and later calibrations are given."""
 
-    def __init__(self, name: str, source: Path, folder: Path, chunks: int, count: int = TOKENS) -> None:
-        self.name, self.source, self.folder, self.chunks, self.count = name, source, folder, chunks, count
+    def __init__(self, name: str, source: Path, folder: Path, chunks: int) -> None:
+        self.name, self.source, self.folder, self.chunks = name, source, folder, chunks
         self.imatrix, self._tokens, self._kls = folder / "imatrix.gguf", None, {}
 
     def first(self, mix: str, target: str) -> Iterator[Row]:
@@ -60,7 +60,7 @@ class Contest:
         )
         command = peers.program("llama-imatrix"), "-m", self.source, "-f", text, "-o", self.imatrix, *options
         theirs = seconds(lambda: (peers.run(*command), self.peer(mix).name))
-        what = f"{self.name} {mix} on {self.count:,} tokens"
+        what = f"{self.name} {mix} on {TOKENS:,} tokens"
         yield Row(f"Calibrate {what}", "s", took, "llama-imatrix and llama-quantize", theirs, "<= 6")
         yield Row(f"Peak memory, {what}", "GB", peak, "the limit", 6, "<= 1")
         yield from self.beside(f"{mix}, calibrated", ours, PEER, self.peer(mix), target)
@@ -68,9 +68,7 @@ class Contest:
     def calibrate(self, out: Path, **options: object) -> tuple[float, float]:
         """The seconds and the peak gigabytes of a process of its own."""
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            job = process.submit(
-                _calibrate, self.source, out, self._tokens, calibration_tokens=self.count, **options
-            )
+            job = process.submit(_calibrate, self.source, out, self._tokens, **options)
             self._tokens, *figures = job.result()
         return tuple(figures)
 
