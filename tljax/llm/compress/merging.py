@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tljax.llm.comparison import Comparison
-from tljax.llm.compress.calibration.run import TOKENS, Request, calibrating, is_given, refuse_options
+from tljax.llm.compress.calibration.run import TOKENS, calibrating, requested
 from tljax.llm.compress.mixes import file_type_of, find_mix, tensor_types, when_calibrated
 from tljax.llm.compress.survival import ENOUGH, Survival, smallest_type, summed, update_rows
 from tljax.llm.compress.writing import is_part_of, refuse_inputs, write_model
@@ -57,9 +57,8 @@ def merge(
     `calibrate` fits the weights to the tuned model's outputs, as in `quantize_file`, which keeps the training
     at the base's own types. The training data suits it best.
     """
-    if is_plain := not is_given(calibrate):
-        refuse_options(calibration_tokens, columns)
-    request = Request.of(calibrate, calibration_tokens, columns)
+    request = requested(calibrate, calibration_tokens, columns)
+    is_plain = request is None
     mix, out = None if type is None else find_mix(type), Path(out).expanduser()
     file = open_model(source)
     if is_part_of(out, file.path):
@@ -80,7 +79,7 @@ def merge(
                 with naming(name):
                     types[name] = smallest_type(file.tensors[name], own)
     file_type, survival, comparison = mix.file_type if mix else file_type_of(file, types), Survival(), None
-    if is_plain:
+    if request is None:
         tensors = [
             _merged(t, updates.get(name, ()), types[name], survival) for name, t in file.tensors.items()
         ]

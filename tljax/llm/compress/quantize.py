@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tljax.llm.comparison import Comparison
 from tljax.llm.compress import mixes
-from tljax.llm.compress.calibration.run import TOKENS, Request, calibrating, is_given, refuse_options
+from tljax.llm.compress.calibration.run import TOKENS, calibrating, is_given, requested
 from tljax.llm.compress.importance import importances, weighted
 from tljax.llm.compress.patterns import types_by_pattern
 from tljax.llm.compress.sizing import Budget, parse_size
@@ -58,9 +58,7 @@ def quantize_file(
         raise ValueError("`size` chooses the types, so give either it or `type`")
     if imatrix is not None and calibrates:
         raise ValueError("`calibrate` measures all that `imatrix` holds, so give one of them")
-    if not calibrates and size is None:
-        refuse_options(calibration_tokens, columns)
-    request = Request.of(calibrate, calibration_tokens, columns)
+    request = requested(calibrate, calibration_tokens, columns, by_default=size is not None)
     file = open_model(source)
     _check_source(file, out)
     refuse_inputs(out, imatrix, calibrate)
@@ -84,7 +82,7 @@ def quantize_file(
         ]
         write_model(out, file, file_type, tensors, "quantizing" * progress)
 
-    if not calibrates and not budget:
+    if request is None:
         write_rounded(types, mix.file_type, progress)
         return None
     with calibrating(file, config, request, out, progress, with_costs=bool(budget)) as calibration:

@@ -45,29 +45,29 @@ class Request:
     count: int
     columns: Columns | None
 
-    @classmethod
-    def of(cls, calibrate: bool | Source, count: int, columns: Columns | None) -> "Request":
-        if not _FEWEST_TOKENS <= operator.index(count) <= _MOST_TOKENS:
-            raise ValueError(
-                f"`calibration_tokens` must be from {_FEWEST_TOKENS} to {_MOST_TOKENS:,}, got {count:,}"
-            )
-        data = None if isinstance(calibrate, bool) else calibrate
-        if columns and data is None:
-            raise ValueError("`columns` names the fields of data, but `calibrate` gives none")
-        return cls(data, count, columns)
+
+def requested(
+    calibrate: bool | Source | None, count: int, columns: Columns | None, by_default: bool = False
+) -> Request | None:
+    """None for a run that does not calibrate. With `by_default` it needs tokens, asked for or not."""
+    if not (is_given(calibrate) or by_default):
+        if count != TOKENS or columns:
+            option = "columns" if columns else "calibration_tokens"
+            raise ValueError(f"`{option}` has no effect without `calibrate`")
+        return None
+    if not _FEWEST_TOKENS <= operator.index(count) <= _MOST_TOKENS:
+        raise ValueError(
+            f"`calibration_tokens` must be from {_FEWEST_TOKENS} to {_MOST_TOKENS:,}, got {count:,}"
+        )
+    data = None if isinstance(calibrate, bool) else calibrate
+    if columns and data is None:
+        raise ValueError("`columns` names the fields of data, but `calibrate` gives none")
+    return Request(data, count, columns)
 
 
 def is_given(calibrate: object) -> bool:
     """An empty list is data too, and is refused as such."""
     return calibrate is not None and calibrate is not False
-
-
-def refuse_options(count: int, columns: Columns | None) -> None:
-    """For a run that does not calibrate."""
-    if count != TOKENS or columns:
-        raise ValueError(
-            f"{'`columns`' if columns else '`calibration_tokens`'} has no effect without `calibrate`"
-        )
 
 
 class Calibration:
