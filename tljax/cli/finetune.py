@@ -99,7 +99,9 @@ def run(args: argparse.Namespace) -> None:
         parallel.connect(*cluster)
     devices = jax.devices()
     training = Run(plan, devices)
-    tell(f"kernel: {tljax.kernel_name()}, {training.activations} activations, devices: {len(devices)}")
+    tell(
+        f"kernel: {tljax.kernel_name()}, {training.options.activations} activations, devices: {len(devices)}"
+    )
     try:
         with _noting_signals() as interrupted, reporting(plan, not args.process_id, sys.stdout) as report:
             training.train(report, interrupted)

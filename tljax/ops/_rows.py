@@ -28,6 +28,12 @@ def row_dots(x: Array, vector: Array) -> Array:
     return (_row_dots if is_native(x) else _plain_dots)(*operands)[0]
 
 
+def add_low_rank(y: Array, narrow: Array, wide: Array) -> Array:
+    """`y + narrow @ wide`, for `wide` [rank, n]."""
+    operands = y, narrow, lax.broadcast(wide, y.shape[:-2])
+    return (_add_low_rank if all(map(is_native, operands)) else _plain_low_rank)(*operands)[0]
+
+
 def _plain_unit_rows(x: Array, eps: Array) -> Sequence[Array]:
     return [x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps)]
 
@@ -36,5 +42,10 @@ def _plain_dots(a: Array, b: Array, _like_result: Array) -> Sequence[Array]:
     return [(a * b).sum(-1, keepdims=True)]
 
 
+def _plain_low_rank(y: Array, narrow: Array, wide: Array) -> Sequence[Array]:
+    return [y + narrow @ wide]
+
+
 _unit_rows = with_cpu_lowering("unit_rows", _plain_unit_rows, calls.unit_rows, like=(0,))
 _row_dots = with_cpu_lowering("row_dots", _plain_dots, calls.row_dots, like=(2,))
+_add_low_rank = with_cpu_lowering("add_low_rank", _plain_low_rank, calls.add_low_rank, like=(0,))

@@ -31,14 +31,14 @@ class Run:
 
     def __init__(self, plan: Plan, devices: Sequence[Any]) -> None:
         # The checkpoint names the mode, so that a resumed run keeps it on any device.
-        self.activations = plan.options.activations or fastest_activations(training=True)
-        self._plan, options = plan, dataclasses.replace(plan.options, activations=self.activations)
-        self._options = options
+        activations = plan.options.activations or fastest_activations(training=True)
+        self.options = options = dataclasses.replace(plan.options, activations=activations)
+        self._plan = plan
         self._leads = jax.process_index() == 0
         shared = (plan.identity, plan.first_step, plan.steps, repr(options))
         if not parallel.same_in_all_processes(shared):
             raise ValueError("the processes of a run need the same model, data, options and checkpoint")
-        model = read_model(plan.file, plan.config, self.activations)
+        model = read_model(plan.file, plan.config, activations)
         adapter = init(model, jax.random.key(options.seed), options.rank, options.alpha, plan.targets)
         self._trainer = Trainer(model, adapter, devices, options.remat, plan.beta)
         start = plan.resumed.state if plan.resumed else self._trainer.initial
@@ -68,7 +68,7 @@ class Run:
         return adapter
 
     def _steps(self, interrupted: Callable[[], bool]) -> Iterator[Metrics]:
-        plan, options, state = self._plan, self._plan.options, self._good
+        plan, options, state = self._plan, self.options, self._good
         order = batches.step_order(
             plan.examples, plan.buckets, options.examples_per_step, options.seed, plan.first_step
         )
@@ -125,6 +125,6 @@ class Run:
         if self._leads and self._saved_step != self.good_step:
             state = parallel.to_host(self._good)
             write_checkpoint(
-                plan.outputs.checkpoint, Checkpoint(self.good_step, state, self._options, plan.identity)
+                plan.outputs.checkpoint, Checkpoint(self.good_step, state, self.options, plan.identity)
             )
             self._saved_step = self.good_step

@@ -1,6 +1,6 @@
 """The form in which the model takes a LoRA adapter."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -10,9 +10,7 @@ from jax import Array, lax
 
 from tljax.llm.model.recomputation import kept
 from tljax.llm.model.tensors import model_slots
-from tljax.native import calls
-from tljax.ops._lowering import with_cpu_lowering
-from tljax.ops._rows import is_native
+from tljax.ops._rows import add_low_rank
 from tljax.ops._rule import Gradients, apply_rule
 
 if TYPE_CHECKING:
@@ -45,13 +43,6 @@ class LowRank:
         return _through(y, x, self.a, self.b * self.scale)
 
 
-def _plain_sum(y: Array, narrow: Array, wide: Array) -> Sequence[Array]:
-    return [y + narrow @ wide]
-
-
-_native_sum = with_cpu_lowering("add_low_rank", _plain_sum, calls.add_low_rank, like=(0,))
-
-
 def _through(y: Array | None, x: Array, a: Array, b: Array) -> Array:
     """`y + x @ a.T @ b.T`. The gradients transpose only what is narrow, sparing copies of x and g."""
 
@@ -59,8 +50,7 @@ def _through(y: Array | None, x: Array, a: Array, b: Array) -> Array:
         narrow = kept(jnp.tensordot(x, a.T, 1))
         if y is None:
             return jnp.tensordot(narrow, b.T, 1), (x, a, b, narrow)
-        operands = y, narrow, lax.broadcast(b.T, y.shape[:-2])
-        return (_native_sum if all(map(is_native, operands)) else _plain_sum)(*operands)[0], (x, a, b, narrow)
+        return add_low_rank(y, narrow, b.T), (x, a, b, narrow)
 
     def backward(saved: tuple[Array, ...], g: Array) -> Gradients:
         x, a, b, narrow = saved

@@ -10,7 +10,6 @@ import jax
 import numpy as np
 from jax import Array
 
-from tljax.quant import layout
 from tljax.quant.kernels import xla
 from tljax.quant.qtensor import Spec, make_spec
 
@@ -41,8 +40,7 @@ def passes(product: Product, type: str, device: Any) -> bool:
 
 def _error(product: Product, spec: Spec, device: Any) -> float:
     random = np.random.default_rng(0)
-    shape = layout.tile_count(spec.n), layout.row_words(spec.format, spec.k), layout.TILE_ROWS
-    tiles = random.integers(0, 1 << 32, shape, np.uint32) & np.uint32(_FINITE)
+    tiles = random.integers(0, 1 << 32, spec.tiles_shape, np.uint32) & np.uint32(_FINITE)
 
     @jax.jit
     def error(x: Array, tiles: Array) -> Array:
