@@ -4,9 +4,11 @@ import ast
 import graphlib
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 import tljax
 
@@ -54,6 +56,7 @@ def test_the_handles_modules_import_in_no_circle():
 
 WITHOUT_EXTRAS = """
 import sys
+import tomllib
 for name in "absl gguf huggingface_hub jinja2 optax safetensors tokenizers torch tqdm".split():
     sys.modules[name] = None
 import jax
@@ -69,3 +72,9 @@ sys.exit(main(["inspect", "owner/repo"]))
 def test_importing_needs_no_extra_and_changes_no_setting():
     done = subprocess.run([sys.executable, "-c", WITHOUT_EXTRAS], capture_output=True, text=True)
     assert done.stderr.startswith("tljax: this needs the package huggingface_hub")
+
+
+def test_jinja2_is_new_enough_for_its_sandbox_to_hold():
+    extras = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    (jinja2,) = (r for r in map(Requirement, extras["optional-dependencies"]["llm"]) if r.name == "jinja2")
+    assert list(jinja2.specifier.filter(["2.11.3", "3.1.5", "3.1.6"])) == ["3.1.6"]
