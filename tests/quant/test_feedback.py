@@ -116,3 +116,26 @@ def test_zeros_stay_zeros_and_bad_weights_are_refused(type):
     assert not decoded(fit(w, type, evidence(FITTED)), type)[::2].any()
     with pytest.raises(ValueError, match="NaN or infinity"):
         fit(np.where(W > 3, np.nan, W), type, evidence(FITTED))
+
+
+def test_the_rows_of_a_head_make_up_for_each_other():
+    random = np.random.default_rng(1)
+    w = random.standard_normal((64, K), np.float32)
+    # Two heads, each seen along two directions and faintly along the rest.
+    seen = random.standard_normal((2, 32, 32)) * np.where(np.arange(32) < 2, 1, 0.05)[:, None]
+    curvature = seen.swapaxes(1, 2) @ seen
+
+    def error(couplings):
+        data = objective.fit([w[:32], w[32:]], ["Q4_0"] * 2, evidence(FITTED), couplings=couplings)
+        misses = (decoded(np.concatenate(data), "Q4_0") - w) @ UNSEEN.T
+        return np.square(seen @ misses.reshape(2, 32, -1)).sum()
+
+    assert error([curvature[:1], curvature[1:]]) < 0.3 * error(None) < error([curvature[1:], curvature[:1]])
+
+
+@pytest.mark.parametrize("value", [0, np.nan, np.inf])
+def test_a_head_that_nothing_sees_is_rounded_row_by_row(value):
+    (data,) = objective.fit([W], ["Q4_0"], evidence(FITTED), couplings=[np.full((2, 12, 12), value)])
+    assert output_error(data, "Q4_0") == pytest.approx(
+        output_error(fit(W, "Q4_0", evidence(FITTED)), "Q4_0"), rel=0.05
+    )

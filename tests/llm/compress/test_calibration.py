@@ -1,6 +1,7 @@
 import struct
 
 import gguf
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -10,9 +11,9 @@ from tests.llm.lora.runs import random_adapter
 from tests.llm.tiny_models import tiny_model, write_tiny_model
 from tljax import llm
 from tljax.cli import main
-from tljax.llm.compress.calibration import tokens
+from tljax.llm.compress.calibration import coupling, tokens
 from tljax.llm.compress.calibration.gradients import squared_gradients
-from tljax.llm.compress.calibration.layerwise import Layerwise
+from tljax.llm.compress.calibration.layerwise import Layerwise, hook
 from tljax.llm.compress.sizing import parse_size
 from tljax.llm.compress.spool import spool_in
 from tljax.llm.files import Tensor, open_model, write_gguf
@@ -111,6 +112,26 @@ def test_squared_gradients_predict_the_kl_of_a_small_error(source, tmp_path):
     found = slopes["blk.0.ffn_down.weight"]
     assert (np.exp(p) * (p - q)).sum() == pytest.approx(found.by_row.sum() * 0.02**2 / 2, rel=0.1)
     assert found.by_token.sum() == pytest.approx(found.by_row.sum(), rel=1e-3)
+
+
+def test_the_curvature_of_a_head_predicts_what_an_error_in_its_keys_costs(source, monkeypatch):
+    monkeypatch.setattr(coupling, "_TEMPERING", 1)
+    monkeypatch.setattr(coupling, "_curvatures", coupling._curvatures.__wrapped__)
+    model, random = llm.load(source)[0], np.random.default_rng(0)
+    ids = random.integers(3, 320, (1, 8, 256), np.int32)
+    run = Layerwise(open_model(source), model.config, ids)
+    weights, flows = run.read(0), run.embedded()
+    curvature = coupling.couplings(run, 0, weights, flows)["blk.0.attn_k.weight"]
+    exact = run.peek(0, weights, 0, flows[0], ["attn_out"])["attn_out"]
+    for direction in np.linalg.eigh(curvature[1])[1].T[[0, -1]]:
+        noise = (
+            random.normal(0, 0.01, (8, 256, 1)) * np.outer(np.arange(len(curvature)) == 1, direction).ravel()
+        )
+        hooks = {"attn_k.out": hook("attn_k.out", jnp.add, noise.astype(np.float32))}
+        noisy = run.peek(0, weights, 0, flows[0], ["attn_out"], hooks)["attn_out"]
+        assert np.square(noisy - exact).sum() == pytest.approx(
+            0.01**2 * direction @ curvature[1] @ direction, rel=0.3
+        )
 
 
 def test_records_are_packed_whole_and_the_held_out_ones_are_others(source):

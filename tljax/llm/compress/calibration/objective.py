@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tljax.llm.compress.calibration.coupling import turns
 from tljax.llm.files.values import decoded
 from tljax.quant.formats import FORMATS
 from tljax.quant.quantizer import encode
@@ -17,6 +18,8 @@ _OWN_DAMPING, _SCARCITY_DAMPING = 0.2, 2.5
 _CORRECTION = 0.65
 _MOST_AT_ONCE = 1 << 24
 _TOKENS_AT_ONCE = 2048
+
+Pull = Callable[[np.ndarray, slice], np.ndarray]
 
 
 class Evidence(NamedTuple):
@@ -67,43 +70,73 @@ def hessian_of(evidence: Evidence, least_damping: float = 0.0) -> np.ndarray:
 
 
 def fit(
-    matrices: Sequence[np.ndarray], types: Sequence[str], evidence: Evidence, least_damping: float = 0.0
+    matrices: Sequence[np.ndarray],
+    types: Sequence[str],
+    evidence: Evidence,
+    least_damping: float = 0.0,
+    couplings: Sequence[np.ndarray | None] | None = None,
 ) -> list[np.ndarray]:
     """For matrices with one input, the bytes [n, bytes a row] that best give the original's outputs."""
-    hessian = hessian_of(evidence, least_damping)
+    hessian, couplings = hessian_of(evidence, least_damping), couplings or [None] * len(types)
     results: dict[int, np.ndarray] = {}
     pull = None if evidence.original is None else _pull(evidence, sum(map(len, matrices)))
-    for type in dict.fromkeys(types):
+    kinds = [(type, own is not None) for type, own in zip(types, couplings, strict=True)]
+    for type, is_coupled in dict.fromkeys(kinds):
         try:
             fitter, own_pull = Fitter(hessian, type), pull
         except np.linalg.LinAlgError:
             fitter, own_pull = Fitter(hessian.diagonal(), type), None
-        chosen = [index for index, own in enumerate(types) if own == type]
+        chosen = [index for index, kind in enumerate(kinds) if kind == (type, is_coupled)]
         alike = [matrices[index] for index in chosen]
-        data = fit_rows(np.concatenate(alike) if alike[1:] else alike[0], type, fitter, own_pull)
+        w = np.concatenate(alike) if alike[1:] else alike[0]
+        if is_coupled:
+            data = _fit_in_turns(w, type, fitter, own_pull, np.concatenate([couplings[i] for i in chosen]))
+        else:
+            data = fit_rows(w, type, fitter, own_pull)
         results |= dict(zip(chosen, np.split(data, np.cumsum([len(w) for w in alike])[:-1]), strict=True))
     return [results[index] for index in range(len(types))]
 
 
-def fit_rows(
-    w: np.ndarray, type: str, fitter: Fitter, pull: Callable[[np.ndarray, slice], np.ndarray] | None = None
-) -> np.ndarray:
-    """`w` may be in half precision. A row that plain rounding serves better keeps that."""
+def fit_rows(w: np.ndarray, type: str, fitter: Fitter, pull: Pull | None = None) -> np.ndarray:
+    """`w` may be in half precision."""
     out = np.empty((len(w), FORMATS[type].row_bytes(w.shape[1])), np.uint8)
     step = max(_MOST_AT_ONCE // w.shape[1], 1)
     for first in range(0, len(w), step):
         rows = slice(first, first + step)
-        weights = w[rows].astype(np.float32)
-        plain = encode(weights, type)
-        aims = weights if pull is None else weights + _CORRECTION * fitter.solve(pull(weights, rows))
-        fitted = fitter.encode(aims)
-        with np.errstate(all="ignore"):
-            costs = [fitter.cost(decoded(own, type) - aims) for own in (fitted, plain)]
-            out[rows] = np.where((costs[0] < costs[1])[:, None], fitted, plain)
+        out[rows] = _rounded(*_start(w, rows, type, fitter, pull), type, fitter)
     return out
 
 
-def _pull(evidence: Evidence, n: int) -> Callable[[np.ndarray, slice], np.ndarray]:
+def _fit_in_turns(
+    w: np.ndarray, type: str, fitter: Fitter, pull: Pull | None, coupling: np.ndarray
+) -> np.ndarray:
+    """Some rows of each head at a time, whose errors the later ones make up for."""
+    aims, out = _start(w, slice(None), type, fitter, pull)
+    for now, later, carry in turns(coupling):
+        rows = now.ravel()
+        out[rows] = _rounded(aims[rows], out[rows], type, fitter)
+        aims[later] += carry @ (decoded(out[rows], type) - aims[rows]).reshape(*now.shape, -1)
+    return out
+
+
+def _start(
+    w: np.ndarray, rows: slice, type: str, fitter: Fitter, pull: Pull | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """What the rows should be, and the bytes of their plain rounding."""
+    weights = w[rows].astype(np.float32)
+    plain = encode(weights, type)
+    return weights if pull is None else weights + _CORRECTION * fitter.solve(pull(weights, rows)), plain
+
+
+def _rounded(aims: np.ndarray, plain: np.ndarray, type: str, fitter: Fitter) -> np.ndarray:
+    """A row that plain rounding serves better keeps that."""
+    fitted = fitter.encode(aims)
+    with np.errstate(all="ignore"):
+        costs = [fitter.cost(decoded(own, type) - aims) for own in (fitted, plain)]
+        return np.where((costs[0] < costs[1])[:, None], fitted, plain)
+
+
+def _pull(evidence: Evidence, n: int) -> Pull:
     """For some rows, the error that their outputs have before any rounding, times the inputs."""
     k, original, missing = evidence.x.shape[-1], evidence.original, evidence.missing
     assert original is not None

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from tljax import ops
+from tljax.llm.compress.calibration.coupling import couplings
 from tljax.llm.compress.calibration.layerwise import Flow, Layerwise, by_token, hook
 from tljax.llm.compress.calibration.objective import Evidence, fit
 from tljax.llm.compress.writing import converted
@@ -43,7 +44,7 @@ def fitted_tensors(
         for stage in layer.stages:
             names = [f"blk.{index}.{stem}.weight" for stem in stage]
             if tensors := [run.file.tensors[name] for name in names if name in types]:
-                for tensor in _fitted(tensors, types, layer.evidence(stage[0])):
+                for tensor in _fitted(tensors, types, layer.evidence(stage[0]), layer.couplings):
                     layer.use(tensor)
                     yield tensor.name, tensor.read()
         original, flows = layer.finish()
@@ -55,7 +56,7 @@ def fitted_tensors(
             for own in (original, flows)
         )
         evidence = Evidence(x, run.real.astype(np.float32), None if is_tied else x0)
-        (head,) = _fitted([run.file.tensors[name]], types, lambda _: evidence, _TIED_DAMPING * is_tied)
+        (head,) = _fitted([run.file.tensors[name]], types, lambda _: evidence, {}, _TIED_DAMPING * is_tied)
         yield name, head.read()
 
 
@@ -68,6 +69,7 @@ class _Layer:
         self._run, self._index, self._flows, self._original = rounded, index, flows, original
         self._block, self._weights = run.config.blocks[index], run.read(index)
         self.stages = run.stages(index, self._weights, original[0])
+        self.couplings = couplings(run, index, self._weights, original)
         sites = {"attn_out", "router", *(f"{stage[0]}.in" for stage in self.stages)}
         steps = [run.step(index, self._weights, batch, flow, sites) for batch, flow in enumerate(original)]
         self._after, self._seen = map(list, zip(*steps, strict=True))
@@ -136,13 +138,16 @@ def _fitted(
     tensors: list[Tensor],
     types: Mapping[str, str],
     evidence: Callable[[int], Evidence],
+    couplings: Mapping[str, np.ndarray],
     least_damping: float = 0.0,
 ) -> list[Tensor]:
     wanted = [types[tensor.name] for tensor in tensors]
+    coupled = [couplings.get(tensor.name) for tensor in tensors]
     with naming(" or ".join(tensor.name for tensor in tensors)):
         stacks = zip(*map(matrices_of, tensors), strict=True)
         parts = [
-            fit(matrices, wanted, evidence(index), least_damping) for index, matrices in enumerate(stacks)
+            fit(matrices, wanted, evidence(index), least_damping, coupled)
+            for index, matrices in enumerate(stacks)
         ]
     return [
         replace(tensor, type=type, read=np.stack(own).ravel)
