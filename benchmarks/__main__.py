@@ -16,6 +16,7 @@ SUITES = (
     "architectures",
     "release",
     "kernels",
+    "builds",
     "arm",
     "command",
     "lora",

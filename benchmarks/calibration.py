@@ -147,7 +147,7 @@ def _granite(folder: Path) -> Iterator[Row]:
 
 
 def _large(folder: Path) -> Iterator[Row]:
-    return Contest("1.7B", peers.model_file("1.7B", "F16"), folder, chunks=4).first("Q3_K_M", "<= 0.75")
+    return Contest("1.7B", peers.model_file("1.7B", "F16"), folder, chunks=8).first("Q3_K_M", "<= 0.75")
 
 
 def _dates(folder: Path) -> Iterator[Row]:
