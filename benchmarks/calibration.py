@@ -65,6 +65,12 @@ class Contest:
         yield Row(f"Peak memory, {what}", "GB", peak, "the limit", 6, "<= 1")
         yield from self.beside(f"{mix}, calibrated", ours, PEER, self.peer(mix), target)
 
+    def sized(self, mix: str) -> Iterator[Row]:
+        """`--size`, at the size of a mix that has been calibrated."""
+        mixed = self.folder / f"calibrated-{mix}.gguf"
+        self.calibrate(ours := self.folder / "sized.gguf", size=mixed.stat().st_size)
+        return self.beside("by --size", ours, f"{mix}, calibrated", mixed, "<= 0.9")
+
     def calibrate(self, out: Path, **options: object) -> tuple[float, float]:
         """The seconds and the peak gigabytes of a process of its own."""
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
@@ -124,14 +130,13 @@ def _small(folder: Path) -> Iterator[Row]:
     for mix in ("IQ4_NL", "Q4_0"):
         contest.calibrate(ours := folder / f"calibrated-{mix}.gguf", type=mix)
         yield from contest.beside(f"{mix}, calibrated", ours, PEER, contest.peer(mix), "<= 0.7")
-    mixed = folder / "calibrated-Q4_K_M.gguf"
-    contest.calibrate(sized := folder / "sized.gguf", size=mixed.stat().st_size)
-    yield from contest.beside("by --size", sized, "Q4_K_M, calibrated", mixed, "<= 0.9")
+    yield from contest.sized("Q4_K_M")
     for mix in ("Q4_K_M", "Q4_0"):
         llm.quantize_file(
             contest.source, ours := folder / f"weighted-{mix}.gguf", mix, imatrix=contest.imatrix
         )
         yield from contest.beside(f"{mix} by --imatrix", ours, PEER, contest.peer(mix), "<= 1.02")
+    mixed = folder / "calibrated-Q4_K_M.gguf"
     (reference, tokenizer), (model, _) = (llm.load(path, "int8") for path in (contest.source, mixed))
     for kind, text in texts().items():
         kl = llm.compare(reference, model, tokenizer, text.read_text(), CONTEXT, chunks=contest.chunks).kl
@@ -147,7 +152,9 @@ def _granite(folder: Path) -> Iterator[Row]:
 
 
 def _large(folder: Path) -> Iterator[Row]:
-    return Contest("1.7B", peers.model_file("1.7B", "F16"), folder, chunks=8).first("Q3_K_M", "<= 0.75")
+    contest = Contest("1.7B", peers.model_file("1.7B", "F16"), folder, chunks=8)
+    yield from contest.first("Q3_K_M", "<= 0.75")
+    yield from contest.sized("Q3_K_M")
 
 
 def _dates(folder: Path) -> Iterator[Row]:
