@@ -12,13 +12,16 @@ from tests.llm.tiny_models import tiny_model, write_tiny_model
 from tljax import llm
 from tljax.cli import main
 from tljax.llm.compress.calibration import coupling, tokens
-from tljax.llm.compress.calibration.gradients import squared_gradients
+from tljax.llm.compress.calibration.costs import type_costs
+from tljax.llm.compress.calibration.gradients import Slopes, squared_gradients
 from tljax.llm.compress.calibration.layerwise import Layerwise, hook
+from tljax.llm.compress.calibration.sequence import fitted_tensors
 from tljax.llm.compress.sizing import parse_size
 from tljax.llm.compress.spool import spool_in
 from tljax.llm.files import Tensor, open_model, write_gguf
 from tljax.llm.files.imatrix import read_imatrix
 
+Q4_0 = gguf.GGMLQuantizationType.Q4_0
 WORDS = ["the", "cat", "and", "is", "of", "to", "Hello", "user", "going", "system"]
 
 
@@ -112,6 +115,45 @@ def test_squared_gradients_predict_the_kl_of_a_small_error(source, tmp_path):
     found = slopes["blk.0.ffn_down.weight"]
     assert (np.exp(p) * (p - q)).sum() == pytest.approx(found.by_row.sum() * 0.02**2 / 2, rel=0.1)
     assert found.by_token.sum() == pytest.approx(found.by_row.sum(), rel=1e-3)
+
+
+def test_what_the_first_token_predicts_has_no_gradient(source, tmp_path):
+    file, (model, _) = open_model(source), llm.load(source)
+    ids = np.random.default_rng(0).integers(3, 320, (4, 2, 256), np.int32)
+    with spool_in(tmp_path) as spool:
+        slopes = dict(squared_gradients(Layerwise(file, model.config, ids), spool, lambda _: None))
+    own, read_later = (slopes[f"blk.1.{stem}.weight"].by_token[::256] for stem in ("ffn_down", "attn_v"))
+    assert not own.any() and read_later.all()
+
+
+@pytest.mark.parametrize("sink_gradient", [1, 1e4])
+def test_a_cost_pairs_each_tokens_input_with_its_own_gradient(sink_gradient):
+    random = np.random.default_rng(0)
+    w, x = (random.standard_normal((rows, 256), np.float32) for rows in (64, 4096))
+    by_token = np.ones(len(x), np.float32)
+    x[::256], by_token[::256] = x[::256] / 10, sink_gradient
+    slopes = Slopes(by_token, np.full((1, len(w)), by_token.sum() / len(w)), x, None)
+    error = gguf.dequantize(gguf.quantize(w, Q4_0), Q4_0) - w
+    (cost,) = type_costs(Tensor.from_array("blk.0.attn_v.weight", w), ["Q4_0"], slopes)
+    assert cost == pytest.approx(by_token @ np.square(x @ error.T).mean(1), rel=0.15)
+
+
+def test_the_keys_and_values_of_a_sink_are_kept_closest(tmp_path):
+    metadata, tensors = tiny_model(tied=False)
+    table, sink = tensors["token_embd.weight"].to_array().copy(), 5
+    table[sink] *= 100
+    tensors["token_embd.weight"] = Tensor.from_array("token_embd.weight", table)
+    write_gguf(source := tmp_path / "source.gguf", metadata, tensors)
+    ids = np.random.default_rng(0).integers(6, 320, (2, 8, 64), np.int32)
+    ids[..., 0] = sink
+    run = Layerwise(open_model(source), llm.load(source)[0].config, ids)
+    x = np.asarray(run.peek(0, run.read(0), 0, run.embedded()[0], ["attn_v.in"])["attn_v.in"])
+    names = "blk.0.attn_k.weight", "blk.0.attn_v.weight"
+    fitted = dict(fitted_tensors(run, dict.fromkeys(names, "Q4_0"), lambda _: None))
+    for name in names:
+        w = tensors[name].to_array()
+        errors = np.square(x @ (gguf.dequantize(fitted[name].reshape(len(w), -1), Q4_0) - w).T)
+        assert errors[:, 0].mean() < 0.25 * errors[:, 1:].mean()
 
 
 def test_the_curvature_of_a_head_predicts_what_an_error_in_its_keys_costs(source, monkeypatch):

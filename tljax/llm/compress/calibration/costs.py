@@ -14,7 +14,8 @@ from tljax.quant.quantizer.feedback import conditional_weights
 
 _SAMPLED_ROWS = 48
 _SAMPLED_EXPERTS = 4
-_TEMPERING = 0.7
+# A head's rows make up for each other too, which leaves about this share of their cost.
+_COUPLED, _COUPLED_SHARE = ("attn_q.weight", "attn_k.weight"), 0.5
 
 
 def type_costs(tensor: Tensor, types: Sequence[str], slopes: Slopes) -> np.ndarray:
@@ -37,18 +38,19 @@ def type_costs(tensor: Tensor, types: Sequence[str], slopes: Slopes) -> np.ndarr
         with naming(tensor.name):
             errors = [np.square(decoded(encode(w, type), type) - w).mean(0) @ columns for type in types]
         costs += np.array(errors) * total * count / _SAMPLED_EXPERTS
-    return costs
+    return costs * (_COUPLED_SHARE if tensor.name.endswith(_COUPLED) else 1)
 
 
 def _column_weights(slopes: Slopes, matrix: int, k: int) -> np.ndarray:
+    """Each column's mean squared input, times the share of its error that other columns cannot make up for.
+
+    A token's input is paired with its own gradient: an attention sink has a huge one, and a small input.
+    """
     if slopes.x is None:
         return np.full(k, 1 / k)
-    evidence = Evidence(slopes.x, _tempered(slopes.by_token))
+    by_token = np.nan_to_num(slopes.by_token.astype(np.float64), posinf=0)
+    evidence = Evidence(slopes.x, by_token)
     evidence = evidence if slopes.experts is None else evidence.of_expert(slopes.experts, matrix)
-    return conditional_weights(hessian_of(evidence)) / evidence.weights.sum()
-
-
-def _tempered(squared_gradients: np.ndarray) -> np.ndarray:
-    """Token weights. One drawn label makes a noisy estimate, which a few tokens would dominate."""
-    weights = np.nan_to_num(squared_gradients.astype(np.float64), posinf=0) ** _TEMPERING
-    return (weights / (weights.max(initial=0) or 1)).astype(np.float32)
+    squares = sum(evidence.weights[part] @ np.square(slopes.x[own]) for part, own, _ in evidence.pieces())
+    hessian = hessian_of(evidence._replace(weights=(evidence.weights > 0).astype(np.float32)))
+    return squares / (evidence.weights.sum() or 1) * conditional_weights(hessian) / hessian.diagonal()

@@ -95,12 +95,14 @@ def _of_embedding(run: Layerwise, g: np.ndarray) -> Slopes:
 
 def _through_head(run: Layerwise, flows: list[Flow]) -> tuple[list[Flow], Slopes]:
     keys = jax.random.split(jax.random.key(0), len(flows))
+    # What follows from the first token alone is of no use, and can hang on two huge numbers that cancel.
+    scored = (run.batches >= 0) & (np.arange(run.batches.shape[-1]) > 0)
     found = [
-        jax.block_until_ready(_head_backward(run.model, flow.x, ids >= 0, key))
-        for flow, ids, key in zip(flows, run.batches, keys, strict=True)
+        jax.block_until_ready(_head_backward(run.model, flow.x, own, key))
+        for flow, own, key in zip(flows, scored, keys, strict=True)
     ]
     g, normed, by_row = zip(*found, strict=True)
-    slopes = Slopes(run.real.astype(np.float32), np.sum(by_row, 0)[None], by_token(normed), None)
+    slopes = Slopes(scored.ravel().astype(np.float32), np.sum(by_row, 0)[None], by_token(normed), None)
     return [Flow(own, {}) for own in g], slopes
 
 

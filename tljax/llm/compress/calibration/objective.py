@@ -56,7 +56,7 @@ def hessian_of(evidence: Evidence, least_damping: float = 0.0) -> np.ndarray:
         x = evidence.x[tokens] * roots
         with np.errstate(all="ignore"):
             hessian += x.T @ x
-        sizes.append(roots[:, 0] ** 2)
+        sizes.append(np.minimum(roots[:, 0], 1) ** 2)  # a sink's weight makes the other tokens no scarcer
     weights, diagonal = np.concatenate(sizes).astype(np.float64), hessian.diagonal().copy()
     if not 1e-30 < diagonal.mean() < np.inf:
         return np.eye(k, dtype=np.float32)

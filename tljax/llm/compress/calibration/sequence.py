@@ -14,6 +14,7 @@ from tljax.llm.compress.calibration.objective import Evidence, fit
 from tljax.llm.compress.writing import converted
 from tljax.llm.files import Tensor
 from tljax.llm.files.values import matrices_of, naming
+from tljax.llm.model.attention import Attention
 from tljax.quant import QTensor
 from tljax.quant.matmul import fastest_activations
 
@@ -24,6 +25,9 @@ _EMBEDDING = "token_embd.weight"
 # A tied head is the embedding too, where every direction of error counts alike.
 _TIED_DAMPING = 0.1
 _LEAST_WEIGHT = 0.05
+_ATTENTION_INPUTS = ("attn_q", "attn_k", "attn_v", "attn_qkv")
+# A sink's stream has this many times the median squared size, and its input counts as so many usual ones.
+_SINK_SIZE, _SINK_WEIGHT = 16, 15
 
 
 def fitted_tensors(
@@ -91,7 +95,10 @@ class _Layer:
         x, original = seen[site], by_token([own.pop(site) for own in self._seen])
         x, original = (own.reshape(-1, own.shape[-1]) for own in (x, original))
         experts = seen.get(f"{stem}.experts")
-        whole = Evidence(x, self._token_weights(experts), original, self._missing(stem, seen))
+        weights = self._token_weights(experts)
+        if stem in _ATTENTION_INPUTS and isinstance(self._block.mixer, Attention):
+            weights = self._with_sinks(weights, x)
+        whole = Evidence(x, weights, original, self._missing(stem, seen))
         return lambda index: whole if experts is None else whole.of_expert(experts, index)
 
     def use(self, tensor: Tensor) -> None:
@@ -108,7 +115,7 @@ class _Layer:
 
     def _token_weights(self, experts: np.ndarray | None) -> np.ndarray:
         """By token, or by choice of an expert. Norms shrink the errors of a token whose stream is huge."""
-        sizes = np.concatenate([np.square(flow.x).sum(-1).ravel() for flow in self._after]) + 1e-30
+        sizes = _squared_sizes(self._after)
         weights = self._run.real * np.clip(4 * np.median(sizes[self._run.real]) / sizes, _LEAST_WEIGHT, 1)
         if experts is None:
             return weights
@@ -117,6 +124,13 @@ class _Layer:
         )
         return (weights[:, None] * np.square(ops.softmax(logits))).ravel()
 
+    def _with_sinks(self, weights: np.ndarray, x: np.ndarray) -> np.ndarray:
+        """A token that arrives with a huge stream is a sink: all later ones read its key and its value."""
+        real, inputs = self._run.real, np.einsum("tk,tk->t", x, x) + 1e-30
+        sizes = _squared_sizes(self._original)
+        is_sink = real & (sizes > _SINK_SIZE * np.median(sizes[real]))
+        return np.where(is_sink, np.minimum(_SINK_WEIGHT * np.median(inputs[real]) / inputs, 1e4), weights)
+
     def _missing(self, stem: str, seen: dict[str, np.ndarray]) -> np.ndarray | None:
         if stem not in _WRITERS or self._block.post_norms:
             return None
@@ -124,6 +138,10 @@ class _Layer:
         if site := _WRITERS[stem]:
             missing += by_token(own[site] for own in self._seen) - seen[site]
         return missing / np.float32(self._block.residual_scale)
+
+
+def _squared_sizes(flows: list[Flow]) -> np.ndarray:
+    return np.concatenate([np.square(flow.x).sum(-1).ravel() for flow in flows]) + 1e-30
 
 
 def _giving(values: Mapping[str, Array]) -> dict[str, Any]:
