@@ -25,7 +25,9 @@ from tljax.llm.model.low_rank import targets_among
 from tljax.quant.matmul import ACTIVATIONS, fastest_activations
 
 _QUANTIZING = {"type", "size", "imatrix", "calibrate", "calibration_tokens"}
-_ARGUMENTS = {field.name for field in fields(Options)} | {"resume", "overwrite", "system"} | _QUANTIZING
+_ARGUMENTS = (
+    {field.name for field in fields(Options)} | {"resume", "overwrite", "system", "encoding"} | _QUANTIZING
+)
 
 
 def say(message: str) -> None:
@@ -82,6 +84,13 @@ def add_data_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("data", type=expanded, metavar="DATA", help="JSON Lines, JSON, CSV, TSV, Parquet or plain text")
     _add_columns(parser)
+    _add_encoding(parser)
+
+
+def _add_encoding(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--encoding", metavar="NAME", help="of a text file that is not UTF-8 and has no BOM, such as cp1252"
+    )
 
 
 def _add_columns(parser: argparse.ArgumentParser) -> None:

@@ -12,7 +12,7 @@ from tljax.llm.text.template import shared_length
 Encoded = tuple[list[int], list[bool]]
 
 
-def encode_dialogue(tokenizer: Tokenizer, dialogue: Dialogue, max_length: int) -> list[Encoded]:
+def encode_dialogue(tokenizer: Tokenizer, dialogue: Dialogue, max_length: int | None) -> list[Encoded]:
     messages, tools, variables = dialogue
     if tokenizer.has_chat_template:
         return tokenizer.encode_answers(messages, tools=tools, variables=variables, max_length=max_length)

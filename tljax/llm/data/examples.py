@@ -45,12 +45,13 @@ class Examples(Sequence[Any]):
 
     Attributes:
         digest: covers what the records say, not how the file spells them.
-        truncated, skipped: how many were cut to `max_length`, and how many had no token left to learn.
+        truncated, skipped: how many were cut to `max_length`, and how many had nothing left to learn.
+        max_length: the length that records were cut to, or None if they were kept whole.
         split: how many conversations became several examples.
         unused: the keys that were not used.
     """
 
-    def __init__(self, name: str, max_length: int) -> None:
+    def __init__(self, name: str, max_length: int | None) -> None:
         self.name, self.max_length = name, max_length
         self.digest, self.are_pairs = "", False
         self.truncated = self.skipped = self.split = 0
@@ -59,8 +60,10 @@ class Examples(Sequence[Any]):
 
     def add(self, *sides: tuple[Sequence[int], Sequence[bool]]) -> None:
         """One example or the two of a pair, as ids and mask."""
-        self.truncated += any(len(ids) > self.max_length for ids, _ in sides)
-        if not all(any(mask[1 : self.max_length]) for _, mask in sides):
+        cut = self.max_length
+        self.truncated += cut is not None and any(len(ids) > cut for ids, _ in sides)
+        are_equal = len(sides) == 2 and sides[0][0][:cut] == sides[1][0][:cut]
+        if are_equal or not all(any(mask[1:cut]) for _, mask in sides):
             self.skipped += 1
             return
         for ids, mask in sides:

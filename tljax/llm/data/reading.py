@@ -13,22 +13,31 @@ from tljax.llm.data.forms import Content, Dialogue, Preference, Segments, read_r
 from tljax.llm.data.sources import PlainText, Source, name_of, records_of
 from tljax.llm.text import Tokenizer
 
+WINDOW = 512
 _MOST_UNUSED = 30
 
 
 def read(
-    path: Source, tokenizer: Tokenizer, max_length: int = 512, columns: Columns | None = None
+    source: Source,
+    tokenizer: Tokenizer,
+    max_length: int | None = None,
+    columns: Columns | None = None,
+    *,
+    context: int | None = None,
+    encoding: str | None = None,
 ) -> Examples:
     """The examples, each with `tokens` and `mask`, in a file, a list of dicts or a `datasets.Dataset`.
 
-    A file is JSON Lines, JSON, CSV, TSV, Parquet or plain text. A record of more than `max_length` tokens is
-    truncated, and a plain text is cut into windows. `columns` names fields that have no usual name, as in
-    `{"prompt": "question"}`. Records with `chosen` and `rejected` give pairs of examples.
+    Every record is kept whole, and one of more than `context` tokens is refused. With `max_length`, which is
+    capped at `context`, longer records are truncated. A plain text is cut into windows of `max_length`, or
+    else of 512 tokens. `columns` names fields that have no usual name, as in `{"prompt": "question"}`.
     """
-    if not isinstance(max_length, int) or max_length < 2:
-        raise ValueError(f"max_length should be a whole number of at least 2, got {max_length!r}")
-    reader = _Reader(Examples(name_of(path), max_length), tokenizer, check_columns(columns))
-    records = records_of(path, reader.columns)
+    if max_length is not None:
+        if not isinstance(max_length, int) or max_length < 2:
+            raise ValueError(f"max_length should be a whole number of at least 2, got {max_length!r}")
+        max_length = min(max_length, context or max_length)
+    reader = _Reader(Examples(name_of(source), max_length), tokenizer, check_columns(columns), context)
+    records = records_of(source, reader.columns, encoding)
     with require("tqdm").tqdm(records, "tokenizing", unit="record", leave=False, delay=2) as shown:
         for place, record in shown:
             if isinstance(record, PlainText):
@@ -44,8 +53,10 @@ def read(
 
 
 class _Reader:
-    def __init__(self, examples: Examples, tokenizer: Tokenizer, columns: Columns) -> None:
-        self.columns = columns
+    def __init__(
+        self, examples: Examples, tokenizer: Tokenizer, columns: Columns, context: int | None
+    ) -> None:
+        self.columns, self._context = columns, context
         self._examples, self._tokenizer = examples, tokenizer
         self._digest, self._records = hashlib.sha256(), 0
         self._unseen = {normal(name): name for name in columns.values() if name}
@@ -60,7 +71,8 @@ class _Reader:
             self._digest.update(b'"')
 
         self._records += 1
-        for window in encoding.encode_windows(self._tokenizer, digested(), self._examples.max_length):
+        length = self._examples.max_length or min(WINDOW, self._context or WINDOW)
+        for window in encoding.encode_windows(self._tokenizer, digested(), length):
             self._examples.add(window)
 
     def add_record(self, record: Any) -> None:
@@ -98,11 +110,11 @@ class _Reader:
             sides = [encoding.encode_dialogue(tokenizer, side, examples.max_length) for side in content]
             if any(len(side) != 1 for side in sides):
                 raise ValueError("with this chat template, each side of a pair should be one answer")
-            examples.add(*(side[0] for side in sides))
+            self._add(*(side[0] for side in sides))
         elif isinstance(content, Segments):
-            examples.add(encoding.encode_segments(tokenizer, content))
+            self._add(encoding.encode_segments(tokenizer, content))
         elif isinstance(content, str):
-            examples.add(encoding.encode_text(tokenizer, content))
+            self._add(encoding.encode_text(tokenizer, content))
         else:
             parts = encoding.encode_dialogue(tokenizer, content, examples.max_length)
             examples.skipped += not parts
@@ -110,8 +122,17 @@ class _Reader:
             if len(parts) > 1:
                 self._digest.update(b"split")  # A run that had it whole had other steps.
             for part in parts:
-                examples.add(part)
+                self._add(part)
             self._note_unused_names(content)
+
+    def _add(self, *sides: encoding.Encoded) -> None:
+        length = max(len(ids) for ids, _ in sides)
+        if self._examples.max_length is None and self._context and length > self._context:
+            raise ValueError(
+                f"the record has {length:,} tokens, and the model's context is {self._context:,}: "
+                "shorten it, or pass `max_length` to truncate long records"
+            )
+        self._examples.add(*sides)
 
     def _note_unused_names(self, dialogue: Dialogue) -> None:
         """Few templates show who spoke. One conversation is enough to tell."""

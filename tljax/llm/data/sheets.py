@@ -24,9 +24,11 @@ class Header(NamedTuple):
     names: list[str]
 
 
-def read_sheet(path: Path, columns: Columns) -> Iterator[tuple[int, dict[str, str | None]]]:
+def read_sheet(
+    path: Path, columns: Columns, encoding: str | None
+) -> Iterator[tuple[int, dict[str, str | None]]]:
     """Each row under the header that is not empty, with its line. An empty cell is None."""
-    chunks = _chunks(path)
+    chunks = list(text_chunks(path, encoding)) if encoding else _chunks(path)
     if not any(chunk.strip() for chunk in chunks):
         raise ValueError(f"{path} is empty")
     header = find_header(chunks[0], columns)

@@ -33,10 +33,10 @@ def name_of(source: Source) -> str:
     return str(Path(source).expanduser()) if isinstance(source, str | os.PathLike) else "the data"
 
 
-def records_of(source: Source, columns: Columns) -> Iterator[tuple[str, Any]]:
+def records_of(source: Source, columns: Columns, encoding: str | None) -> Iterator[tuple[str, Any]]:
     """Each record, after its place as an error names it. A plain text is one record."""
     if isinstance(source, str | os.PathLike):
-        return _file_records(Path(source).expanduser(), columns)
+        return _file_records(Path(source).expanduser(), columns, encoding)
     if isinstance(source, Mapping | bytes) or not isinstance(source, Iterable) or hasattr(source, "iloc"):
         raise TypeError(
             f"the data should be a path, a list of dicts or a datasets.Dataset, got {type(source).__name__}"
@@ -45,18 +45,24 @@ def records_of(source: Source, columns: Columns) -> Iterator[tuple[str, Any]]:
     return ((f"record {number}", record) for number, record in enumerate(records, 1))
 
 
-def _file_records(path: Path, columns: Columns) -> Iterator[tuple[str, Any]]:
+def _file_records(path: Path, columns: Columns, encoding: str | None) -> Iterator[tuple[str, Any]]:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in _UNSUPPORTED:
         raise ValueError(f"{path}: {suffix} files are not supported; {_UNSUPPORTED[suffix]}")
     if suffix in (".parquet", ".pq"):
         return ((f"{path}, row {n}", _row(row)) for n, row in enumerate(read_parquet(path), 1))
-    rows = read_sheet(path, columns) if suffix in (".csv", ".tsv") else _text_records(path, suffix, columns)
+    rows = (
+        read_sheet(path, columns, encoding)
+        if suffix in (".csv", ".tsv")
+        else _text_records(path, suffix, columns, encoding)
+    )
     return ((f"{path}:{line}", record) for line, record in rows)
 
 
-def _text_records(path: Path, suffix: str, columns: Columns) -> Iterator[tuple[int, Any]]:
-    rest, start = text_chunks(path), ""
+def _text_records(
+    path: Path, suffix: str, columns: Columns, encoding: str | None
+) -> Iterator[tuple[int, Any]]:
+    rest, start = text_chunks(path, encoding), ""
     while not start.strip():
         if (chunk := next(rest, None)) is None:
             raise ValueError(f"{path} is empty")
@@ -66,7 +72,7 @@ def _text_records(path: Path, suffix: str, columns: Columns) -> Iterator[tuple[i
         for line, value in JsonValues(path, chunks):
             yield from ((line, record) for record in _unwrapped(value, columns))
     elif (header := find_header(start, columns)) and (columns or _is_unlike_prose(header)):
-        yield from read_sheet(path, columns)  # Excel saves its "Unicode Text" as .txt.
+        yield from read_sheet(path, columns, encoding)  # Excel saves its "Unicode Text" as .txt.
     elif columns:
         raise ValueError(f"{path} has no header with the names in `columns`")
     else:
