@@ -2,12 +2,11 @@
 
 import json
 import os
-import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
@@ -67,21 +66,6 @@ def writing_to(path: Path, *stand_ins: Path) -> Iterator[None]:
         if error.errno and (error.filename is None or Path(error.filename) in stand_ins):
             raise type(error)(error.errno, error.strerror, str(path)) from None
         raise
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A stream whose bytes appear at `path` only if all goes well."""
-    check_writable(path)
-    partial = path.with_name(f".{uuid.uuid4().hex[:12]}.partial")
-    try:
-        with writing_to(path, partial):
-            with partial.open("xb") as stream:
-                yield stream
-            partial.replace(path)
-    finally:
-        with suppress(OSError):
-            partial.unlink()
 
 
 def check_writable(path: Path) -> None:

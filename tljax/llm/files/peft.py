@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from tljax._extras import require
-from tljax.llm.files.disk import read_json, replacing
+from tljax.llm.files.disk import read_json
 from tljax.llm.files.model_file import ModelFile, Tensor, shown
+from tljax.llm.files.outputs import replacing
 from tljax.llm.files.peft_layout import PeftLayout
 from tljax.llm.files.pretrained.names import is_skipped, without_prefix
 from tljax.llm.files.pretrained.safetensors import read_safetensors

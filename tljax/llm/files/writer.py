@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from tljax.llm.files import header
-from tljax.llm.files.disk import replacing
 from tljax.llm.files.model_file import Tensor
+from tljax.llm.files.outputs import replacing
 from tljax.quant.formats import lookup
 
 _TYPE_CODES = {dtype: code for code, dtype in header.NUMBER_TYPES.items()}
