@@ -17,7 +17,7 @@ STEPS = {
     "mul": ((), tl.mul, 2),
     "matmul": ((), tl.matmul, 2),
     "tanh": ((), tl.tanh, 1),
-    "gelu": ((), tl.gelu, 1),
+    "gelu": ((), lambda x: tl.gelu(x, exact_grad=False), 1),
     "sin": ((), tl.sin, 1),
     "softmax": ((0,), lambda x: tl.softmax(x, 0), 1),
     "transpose": ((0, 1), tl.transpose, 1),
@@ -70,6 +70,13 @@ def test_random_programs_give_the_gradients_of_the_pure_ops(seed, monkeypatch):
             ffi.tl_cuda_backward(result)
         for each, gradient in zip(leaves, expected, strict=True):
             np.testing.assert_allclose(ffi.tl_cuda_grad(each), passes * gradient, rtol=1e-4, atol=1e-5)
+
+
+def test_gelu_keeps_tls_gradient():
+    x = leaf(0.88)
+    ffi.tl_cuda_gelu(x).backward()
+    rule = (1 + np.tanh(0.88 / np.sqrt(2))) / 2 + 0.88 * np.exp(-(0.88**2) / 2) / np.sqrt(np.pi)
+    assert x.grad.item() == pytest.approx(rule)
 
 
 def test_backward_uses_the_values_that_the_forward_pass_saw():

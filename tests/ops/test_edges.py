@@ -42,7 +42,7 @@ HARD_POINTS = {
     "sigmoid": (tl.sigmoid, [1e4, -1e4]),
     "silu": (tl.silu, [1e4, -1e4]),
     "gelu": (tl.gelu, [1e4, -1e4]),
-    "exact gelu": (functools.partial(tl.gelu, exact_grad=True), [1e4, -1e4]),
+    "TL's gelu": (functools.partial(tl.gelu, exact_grad=False), [1e4, -1e4]),
     "max": (lambda x: tl.exp(tl.max(x, 1)), MASKED),
 }
 
@@ -104,7 +104,7 @@ def test_documented_edge_values(name):
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
-@pytest.mark.parametrize("function", [tl.silu, tl.gelu, functools.partial(tl.gelu, exact_grad=True)])
+@pytest.mark.parametrize("function", [tl.silu, tl.gelu, functools.partial(tl.gelu, exact_grad=False)])
 def test_gates_saturate(function, dtype):
     value, gradient = value_and_gradient(function, [-INF, -1e4, 1e4, INF], dtype)
     assert_array_equal(value, [0, 0, 1e4, INF])
@@ -115,10 +115,11 @@ def test_sqrt_has_a_finite_slope_at_zero_in_float16():
     assert value_and_gradient(tl.sqrt, 0, np.float16)[1] == 65504
 
 
-def test_default_gelu_gradient_is_off_by_the_documented_amount():
+def test_only_tls_gelu_gradient_is_off_and_by_the_documented_amount():
     x = np.linspace(0, 4, 401)
-    exact = value_and_gradient(lambda x: tl.gelu(x, exact_grad=True), x)[1]
-    error = np.abs(np.asarray(value_and_gradient(tl.gelu, x)[1]) - np.asarray(exact))
+    true = np.asarray(value_and_gradient(jax.nn.gelu, x)[1])
+    assert_allclose(value_and_gradient(tl.gelu, x)[1], true, atol=1e-5)
+    error = np.abs(np.asarray(value_and_gradient(lambda x: tl.gelu(x, exact_grad=False), x)[1]) - true)
     assert (error.max(), x[error.argmax()]) == pytest.approx((0.065, 0.88), rel=0.02)
 
 

@@ -95,3 +95,9 @@ def test_matches_pytorch(case):
     if case.differentiable:
         torch.sin(out + torch.tensor(phases(tuple(out.shape)))).sum().backward()
         assert_close_unless_exempt(case, "torch", gradients, [args[i].grad.numpy() for i in case.floats])
+
+
+def test_only_an_option_takes_a_gradient_away_from_the_derivative():
+    departing = [case for case in DIFFERENTIABLE if "differences" in case.exempt]
+    assert [case.name for case in departing if not case.options] == []
+    assert {case.op for case in departing} <= {case.op for case in DIFFERENTIABLE if not case.exempt}

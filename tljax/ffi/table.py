@@ -66,7 +66,8 @@ ADD, SUB, MUL, REM = (Op(op, exact=True) for op in (ops.add, ops.sub, ops.mul, o
 DIV, POW, CLAMP = Op(ops.div), Op(ops.pow), Op(ops.clamp)
 MATMUL = Op(_never_scalar(ops.matmul), exact=True)
 NEG, ABS, RELU = (Op(op, exact=True) for op in (ops.neg, ops.abs, ops.relu))
-SIGMOID, TANH, GELU, SILU = map(Op, (ops.sigmoid, ops.tanh, ops.gelu, ops.silu))
+SIGMOID, TANH, SILU = map(Op, (ops.sigmoid, ops.tanh, ops.silu))
+GELU = Op(lambda x: ops.gelu(x, exact_grad=False))  # The flat API reproduces TL, its gradient included.
 EXP, LOG, SIN, COS, TAN, SQRT = map(Op, (ops.exp, ops.log, ops.sin, ops.cos, ops.tan, ops.sqrt))
 
 EQ = Op(_close, exact=True, tracked=False)

@@ -136,17 +136,17 @@ def silu(x: ArrayLike) -> Array:
 
 
 @op("exact_grad")
-def gelu(x: ArrayLike, exact_grad: bool = False) -> Array:
-    """`x · (1 + tanh(√(2/π) · (x + 0.044715 x³))) / 2`.
+def gelu(x: ArrayLike, exact_grad: bool = True) -> Array:
+    """`x · (1 + tanh(√(2/π) · (x + 0.044715 x³))) / 2`, which is PyTorch's `gelu(approximate="tanh")`.
 
-    The default gradient is the one that TL documents, `g · ((1 + tanh(x/√2))/2 + x · exp(-x²/2)/√π)`.
-    It is **not** the derivative: it is off by up to 0.065 near ±0.88. `exact_grad=True` gives the true
-    one, and is the right choice for training and for higher derivatives.
+    The gradient is the true derivative. `exact_grad=False` gives the rule that TL documents instead,
+    `g · ((1 + tanh(x/√2))/2 + x · exp(-x²/2)/√π)`, which is off by up to 0.065 near ±0.88. Use it only to
+    reproduce a TL program's numbers, as `ffi.tl_cuda_gelu` does.
 
     Far below 0, -inf included, value and slope are 0. Far above they are x and 1.
 
-    >>> [round(jax.grad(tl.gelu)(0.88, exact).item(), 3) for exact in (False, True)]
-    [1.113, 1.049]
+    >>> [round(jax.grad(tl.gelu)(0.88, exact).item(), 3) for exact in (True, False)]
+    [1.049, 1.113]
     """
     scale, cubic = math.sqrt(2 / math.pi), 0.044715
 

@@ -37,7 +37,10 @@ def tl_cuda_tanh(t: Handle | None) -> Handle:
 
 @fallible
 def tl_cuda_gelu(t: Handle | None) -> Handle:
-    """GELU in its tanh form, with TL's documented gradient, which is not its derivative: see `tljax.gelu`."""
+    """GELU in its tanh form, with TL's gradient, which is off the true derivative by up to 0.065.
+
+    It is `tljax.gelu(t, exact_grad=False)`, so that a ported TL program trains as it does in TL.
+    """
     return apply(table.GELU, (t,))
 
 
