@@ -45,3 +45,32 @@ def test_numbers():
     assert f"{ffi.Handle(X)}" == str(ffi.Handle(X))
     with pytest.raises(ValueError, match="one element"):
         ffi.Handle(X).item()
+
+
+NUMPY_CALLS = {
+    "sum": lambda x: np.sum(x),
+    "sum with options": lambda x: np.sum(x, 1, np.float64, keepdims=True, where=X > 3),
+    "mean": lambda x: np.mean(a=x, axis=(0, 2)),
+    "mean into an array": lambda x: np.mean(x, 0, out=np.empty((3, 4), np.float32)),
+    "max": np.max,
+    "std": np.std,
+    "argmax": np.argmax,
+    "reshape": lambda x: np.reshape(x, (6, 4)),
+    "transpose": np.transpose,
+    "concatenate": lambda x: np.concatenate([x, X, x]),
+    "norm": np.linalg.norm,
+    "exp": np.exp,
+}
+
+
+@pytest.mark.parametrize("name", NUMPY_CALLS)
+def test_numpys_functions_see_the_values(name):
+    got, expected = NUMPY_CALLS[name](ffi.Handle(X, requires_grad=True)), NUMPY_CALLS[name](X)
+    assert type(got) is type(expected)
+    np.testing.assert_array_equal(got, expected, strict=True)
+
+
+def test_numpy_reads_a_traced_handles_shape_and_cannot_write_to_a_handle():
+    assert ffi.jit(lambda x: x * np.shape(x)[0])(ffi.Handle([1.0, 2.0])).numpy().tolist() == [2, 4]
+    with pytest.raises(ValueError, match="read-only"):
+        np.copyto(ffi.Handle([1, 2]), 0)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -16,6 +17,8 @@ from tljax.ffi.tape import Leaf, Node, Origin
 from tljax.ffi.values import F32, I64, U8, Value
 
 _TYPE_NAMES = {F32: "f32", I64: "i64", U8: "u8"}
+# These work on a traced handle too.
+_READ_NO_VALUES = (np.shape, np.result_type, np.iscomplexobj, np.isrealobj)
 
 
 class Constant:
@@ -60,7 +63,8 @@ class Handle:
     """A mutable tensor of f32, i64 or u8, made from a nested sequence, an array or another handle.
 
     Operators go on the tape like the flat functions, but raise where those return None. An in-place
-    operator on a leaf clears its gradient and leaves it a leaf. `==` compares identity.
+    operator on a leaf clears its gradient and leaves it a leaf. `==` compares identity. NumPy's
+    functions read a handle's values and return NumPy's results, which are not on the tape.
 
     >>> from tljax import ffi
     >>> w = ffi.Handle([1.0, 2.0], requires_grad=True)
@@ -123,6 +127,12 @@ class Handle:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(values.to_numpy(cell_of(self).value), dtype, copy=copy)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """Give NumPy's functions the values. Otherwise `np.sum` would call the handle's own `sum`."""
+        if function not in _READ_NO_VALUES:
+            args, kwargs = jax.tree.map(_for_numpy, (args, kwargs))
+        return function.__wrapped__(*args, **kwargs)
 
     def item(self) -> float | int:
         """The one element, as a Python number."""
@@ -187,6 +197,14 @@ class Handle:
 
 
 Operands = Sequence[Handle | Constant | None]
+
+
+def _for_numpy(argument: Any) -> Any:
+    if not isinstance(argument, Handle):
+        return argument
+    array = np.asarray(argument)
+    array.flags.writeable = False  # A write, as by `np.copyto`, would not reach the handle.
+    return array
 
 
 def _hashable(axis: Any) -> Any:
