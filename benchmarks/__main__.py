@@ -14,7 +14,6 @@ from benchmarks import peers
 SUITES = (
     "models",
     "architectures",
-    "release",
     "kernels",
     "builds",
     "arm",
