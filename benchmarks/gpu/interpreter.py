@@ -10,7 +10,7 @@ import jax
 from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call
 from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 
-from tljax.quant import experts, kernels, primitive
+from tljax.quant import kernels, primitive
 from tljax.quant.kernels import pallas
 from tljax.quant.kernels.pallas.cards import Card
 
@@ -36,11 +36,11 @@ def races_found() -> bool:
     return False
 
 
-@functools.partial(jax.jit, static_argnums=0, static_argnames=("specs", "transposed", "rounded", "kernel"))
-def _as_on_a_gpu(compute: Any, *operands: jax.Array, **params: Any) -> list[jax.Array]:
+@functools.partial(jax.jit, static_argnames=("specs", "transposed", "rounded", "kernel"))
+def _as_on_a_gpu(*operands: jax.Array, **params: Any) -> list[jax.Array]:
     chosen = pallas.Tiled() if params["kernel"] == "xla" else pallas.Fused(CARD, PARAMS)
     with mock.patch.object(kernels, "for_platform", return_value=chosen):
-        return compute("cuda", None, *operands, **params)
+        return primitive._compute("cuda", None, *operands, **params)
 
 
 @contextlib.contextmanager
@@ -50,18 +50,10 @@ def interpreting() -> Iterator[None]:
     Interpreted kernels have effects, which qmatmul does not declare, so everything else runs op by op.
     """
 
-    def evaluate(x: jax.Array, *weights: jax.Array, specs: Any, **params: Any) -> list[jax.Array]:
+    def evaluate(x: jax.Array, *others: jax.Array, specs: Any, **params: Any) -> list[jax.Array]:
+        chosen, weights = primitive._split(others, specs)
         pairs = zip(weights, specs, strict=True)
-        return [
-            checked(_as_on_a_gpu, primitive._compute, x, tiles, specs=(spec,), **params)[0]
-            for tiles, spec in pairs
-        ]
+        return [checked(_as_on_a_gpu, x, *chosen, tiles, specs=(spec,), **params)[0] for tiles, spec in pairs]
 
-    with (
-        jax.disable_jit(),
-        mock.patch.object(primitive.qmatmul_p, "impl", evaluate),
-        mock.patch.object(
-            experts.experts_p, "impl", functools.partial(checked, _as_on_a_gpu, experts._compute)
-        ),
-    ):
+    with jax.disable_jit(), mock.patch.object(primitive.qmatmul_p, "impl", evaluate):
         yield

@@ -40,7 +40,8 @@ def test_flax_restores_it_and_refuses_another_type_of_the_same_size():
 
 @pytest.mark.parametrize("imports", ["flax, tljax", "tljax; assert 'flax' not in sys.modules; import flax"])
 def test_flax_may_be_imported_first_or_last(imports):
-    code = f"import sys, {imports}; assert flax.serialization.is_serializable(tljax.QTensor)"
+    weight = "tljax.QTensor.from_bytes(bytes(34), 'Q8_0', (1, 32))"
+    code = f"import sys, {imports}; assert b'Q8_0' in flax.serialization.to_bytes({weight})"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -1,6 +1,5 @@
 """Weights in ggml's block formats, and a fused matmul on them."""
 
-from tljax.quant import _flax  # noqa: F401
 from tljax.quant.dense import dequantize, quantize
 from tljax.quant.kernels import kernel_name
 from tljax.quant.matmul import qmatmul

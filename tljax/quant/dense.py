@@ -8,7 +8,6 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from tljax.quant import layout
-from tljax.quant.kernels.xla import decode_rows
 from tljax.quant.qtensor import QTensor
 from tljax.quant.quantizer import encode
 
@@ -31,13 +30,10 @@ def dequantize(q: QTensor, dtype: DTypeLike = jnp.float32) -> Array:
 def _dequantize(q: QTensor) -> Array:
     spec, (*stack, tiles, words, lanes) = q.spec, q.data.shape
     rows = layout.to_rows(q.data.reshape(math.prod(stack) * tiles, words, lanes))
-    return decode_rows(rows, spec).reshape(*stack, tiles * lanes, spec.k)[..., : spec.n, :]
+    return spec.decode_rows(rows).reshape(*stack, tiles * lanes, spec.k)[..., : spec.n, :]
 
 
 @jax.jit
 def take_rows(q: QTensor, indices: Array) -> Array:
     """Rows of the dense matrix, decoding no others. As in `embedding`, a bad index gives zeros."""
-    spec, flat = q.spec, indices.reshape(-1).astype(jnp.int32)
-    words = q.data.at[flat // layout.TILE_ROWS, :, flat % layout.TILE_ROWS].get(mode="clip")
-    rows = jnp.where(((flat >= 0) & (flat < spec.n))[:, None], decode_rows(words, spec), 0)
-    return rows.reshape(*indices.shape, spec.k)
+    return q._take_rows(indices)

@@ -12,7 +12,8 @@ from jax.typing import ArrayLike
 from tljax.ops._arrays import as_indices
 from tljax.ops._op import saturated
 from tljax.ops._rule import match_varying
-from tljax.quant import experts, kernels, primitive
+from tljax.quant import kernels
+from tljax.quant.primitive import pull_back, qmatmul_p
 from tljax.quant.qtensor import QTensor, Spec
 
 ACTIVATIONS = ("f32", "int8", "integer")
@@ -114,8 +115,7 @@ def _checked_choices(chosen: Array, x: Array) -> Array:
 
 def _apply(specs: tuple[Spec, ...], activations: str, kernel: str, x: Array, *others: Array) -> list[Array]:
     """`others` are the weights' leaves, after any choice of experts."""
-    product = experts.experts_p if len(others) > len(specs) else primitive.qmatmul_p
-    return product.bind(
+    return qmatmul_p.bind(
         x, *others, specs=specs, transposed=False, rounded=activations != "f32", kernel=kernel
     )
 
@@ -127,7 +127,6 @@ def _forward(
 
 
 def _backward(specs: tuple[Spec, ...], activations: str, kernel: str, others: Any, cotangents: Any) -> Any:
-    pull_back = experts.pull_back if len(others) > len(specs) else primitive.pull_back
     return pull_back(cotangents, others, specs, activations == "integer", kernel), *[None] * len(others)
 
 

@@ -1,13 +1,16 @@
 """The linear primitive inside qmatmul, with its rules for every transform and platform.
 
-It takes x and one or more weights, and gives x @ w.T for each. Transposed, it takes one weight and
-gives g @ w. Having real jvp and transpose rules is what lets `hessian` through an opaque kernel.
+Its operands are x [..., k], optionally the chosen experts [..., used], and one weight for each of `specs`.
+For each weight it gives x @ w.T, as [..., n], or as [..., used, n] when the weights are stacks of experts.
+Transposed, it takes such a result g and one weight, and gives g @ w [..., k], summed over the experts.
+
+Having real jvp and transpose rules is what lets `hessian` through an opaque kernel.
 `rounded` takes x to int8, and allows a kernel to take g and w to int16.
 """
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -18,6 +21,7 @@ from jax.interpreters import ad, batching, mlir
 
 from tljax.ops._lowering import lower_locally
 from tljax.quant import kernels
+from tljax.quant.kernels import grouped, native
 from tljax.quant.qtensor import Spec
 
 qmatmul_p = Primitive("qmatmul")
@@ -25,18 +29,26 @@ qmatmul_p.multiple_results = True
 
 
 def pull_back(
-    cotangents: Sequence[Array], weights: Sequence[Array], specs: Sequence[Spec], rounded: bool, kernel: str
+    cotangents: Sequence[Array], others: Sequence[Array], specs: Sequence[Spec], rounded: bool, kernel: str
 ) -> Array:
-    """The sum of g @ w over the weights."""
+    """The sum of g @ w over the weights. `others` are the operands that follow x."""
+    chosen, weights = _split(others, specs)
     parts = [
-        qmatmul_p.bind(g, tiles, specs=(spec,), transposed=True, rounded=rounded, kernel=kernel)[0]
+        qmatmul_p.bind(g, *chosen, tiles, specs=(spec,), transposed=True, rounded=rounded, kernel=kernel)[0]
         for g, tiles, spec in zip(cotangents, weights, specs, strict=True)
     ]
     return functools.reduce(jnp.add, parts)
 
 
-def _widths(specs: Sequence[Spec], transposed: bool) -> list[int]:
-    return [spec.k if transposed else spec.n for spec in specs]
+def _split(others: Sequence[Any], specs: Sequence[Spec]) -> tuple[Sequence[Any], Sequence[Any]]:
+    """The operands that follow x, as the chosen experts (one array or none) and the weights."""
+    first_weight = len(others) - len(specs)
+    return others[:first_weight], others[first_weight:]
+
+
+def _shapes(x: Any, chosen: Sequence[Any], specs: Sequence[Spec], transposed: bool) -> list[tuple[int, ...]]:
+    rows, used = (chosen[0].shape[:-1], chosen[0].shape[-1:]) if chosen else (x.shape[:-1], ())
+    return [(*rows, spec.k) if transposed else (*rows, *used, spec.n) for spec in specs]
 
 
 @qmatmul_p.def_impl
@@ -47,26 +59,26 @@ def _evaluate(*operands: Array, **params: Any) -> list[Array]:
 
 
 @qmatmul_p.def_abstract_eval
-def _result_types(x: Any, *_: Any, specs: Sequence[Spec], transposed: bool, **__: Any) -> list[Any]:
-    sharding = x.sharding.update(spec=jax.P(*x.sharding.spec[:-1], None))
+def _result_types(x: Any, *others: Any, specs: Sequence[Spec], transposed: bool, **_: Any) -> list[Any]:
+    chosen = _split(others, specs)[0]
+    row_axes = (chosen[0] if chosen else x).ndim - 1
+    sharding = x.sharding.update(spec=jax.P(*x.sharding.spec[:row_axes], None))
     return [
-        x.update(shape=(*x.shape[:-1], width), sharding=sharding, weak_type=False)
-        for width in _widths(specs, transposed)
+        x.update(shape=shape, sharding=sharding, weak_type=False)
+        for shape in _shapes(x, chosen, specs, transposed)
     ]
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
     # Rounding is straight-through: the tangent is never rounded.
-    tangent = ad.instantiate_zeros(tangents[0])
-    return qmatmul_p.bind(*primals, **params), qmatmul_p.bind(
-        tangent, *primals[1:], **params | {"rounded": False}
-    )
+    tangent, unrounded = ad.instantiate_zeros(tangents[0]), params | {"rounded": False}
+    return qmatmul_p.bind(*primals, **params), qmatmul_p.bind(tangent, *primals[1:], **unrounded)
 
 
 def _transpose(
     cotangents: Sequence[Any],
     _: Any,
-    *weights: Array,
+    *others: Array,
     specs: Any,
     transposed: bool,
     rounded: bool,
@@ -75,21 +87,27 @@ def _transpose(
     dense = [ad.instantiate_zeros(g) for g in cotangents]
     if transposed:
         (result,) = qmatmul_p.bind(
-            *dense, *weights, specs=specs, transposed=False, rounded=False, kernel=kernel
+            *dense, *others, specs=specs, transposed=False, rounded=False, kernel=kernel
         )
     else:
-        result = pull_back(dense, weights, specs, False, kernel)
-    return [result, *[None] * len(weights)]
+        result = pull_back(dense, others, specs, False, kernel)
+    return [result, *[None] * len(others)]
 
 
 def _batch(operands: Sequence[Array], axes: Sequence[int | None], **params: Any) -> tuple[Any, list[int]]:
     mapped = {i: jnp.moveaxis(operands[i], axis, 0) for i, axis in enumerate(axes) if axis is not None}
+    first_weight = len(operands) - len(params["specs"])
 
     def apply(replaced: dict[int, Array]) -> list[Array]:
         return qmatmul_p.bind(*(replaced.get(i, operand) for i, operand in enumerate(operands)), **params)
 
-    # A batch of x alone is just more rows; a batch of weights goes one by one.
-    results = apply(mapped) if list(mapped) == [0] else lax.map(apply, mapped)
+    # A batch of weights goes one by one; a batch of x or of chosen experts is just more rows.
+    if max(mapped) >= first_weight:
+        results = lax.map(apply, mapped)
+    else:
+        size = len(mapped[min(mapped)])
+        shared = {i: lax.broadcast(operands[i], (size,)) for i in range(first_weight) if i not in mapped}
+        results = apply(mapped | shared)
     return results, [0] * len(results)
 
 
@@ -97,39 +115,40 @@ def _compute(
     platform: str,
     device: Any,
     x: Array,
-    *weights: Array,
+    *others: Array,
     specs: Sequence[Spec],
     transposed: bool,
     rounded: bool,
     kernel: str,
 ) -> list[Array]:
-    widths = _widths(specs, transposed)
-    if x.size == 0 or not any(widths):
-        return [jnp.zeros((*x.shape[:-1], width), x.dtype) for width in widths]
+    chosen, weights = _split(others, specs)
+    shapes = _shapes(x, chosen, specs, transposed)
+    if x.size == 0 or not any(map(math.prod, shapes)) or (chosen and len(weights[0]) == 0):
+        return [jnp.zeros(shape, x.dtype) for shape in shapes]
     module = kernels.for_platform(platform, "xla" if x.dtype == jnp.float64 else kernel, device)
+    routed: Any = native if module is native else grouped.Grouped(module)
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    results = (
-        [module.backward(rows, *weights, *specs, rounded)]
-        if transposed
-        else module.forward(rows, weights, specs, rounded)
-    )
-    return [result.reshape(*x.shape[:-1], width) for result, width in zip(results, widths, strict=True)]
+    if chosen and transposed:
+        each = routed.experts_backward(rows, chosen[0].ravel(), *weights, *specs, rounded)
+        results = [each.reshape(*chosen[0].shape, -1).sum(-2)]
+    elif chosen:
+        results = routed.experts_forward(rows, chosen[0].reshape(len(rows), -1), weights, specs, rounded)
+    elif transposed:
+        results = [module.backward(rows, *weights, *specs, rounded)]
+    else:
+        results = module.forward(rows, weights, specs, rounded)
+    return [result.reshape(shape) for result, shape in zip(results, shapes, strict=True)]
 
 
-def register_lowerings(primitive: Primitive, compute: Callable[..., list[Array]]) -> None:
-    """`compute` takes the platform and the mesh's abstract device before the primitive's own arguments."""
-
-    def lower(platform: str, ctx: Any, *operands: Any, **params: Any) -> Any:
-        mesh = ctx.avals_in[0].sharding.mesh
-        device = mesh.abstract_device or jax.sharding.get_abstract_mesh().abstract_device
-        return lower_locally(functools.partial(compute, platform, device, **params), ctx, *operands)
-
-    mlir.register_lowering(primitive, functools.partial(lower, "other"))
-    for platform in ("cpu", "cuda"):
-        mlir.register_lowering(primitive, functools.partial(lower, platform), platform=platform)
+def _lower(platform: str, ctx: Any, *operands: Any, **params: Any) -> Any:
+    mesh = ctx.avals_in[0].sharding.mesh
+    device = mesh.abstract_device or jax.sharding.get_abstract_mesh().abstract_device
+    return lower_locally(functools.partial(_compute, platform, device, **params), ctx, *operands)
 
 
 ad.primitive_jvps[qmatmul_p] = _jvp
 ad.primitive_transposes[qmatmul_p] = _transpose
 batching.primitive_batchers[qmatmul_p] = _batch
-register_lowerings(qmatmul_p, _compute)
+mlir.register_lowering(qmatmul_p, functools.partial(_lower, "other"))
+mlir.register_lowering(qmatmul_p, functools.partial(_lower, "cpu"), platform="cpu")
+mlir.register_lowering(qmatmul_p, functools.partial(_lower, "cuda"), platform="cuda")

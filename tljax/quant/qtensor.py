@@ -3,11 +3,13 @@
 import functools
 import math
 import operator
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from tljax.quant import layout, memory
@@ -29,6 +31,10 @@ class Spec:
     def tiles_shape(self) -> tuple[int, int, int]:
         return layout.tile_count(self.n), layout.row_words(self.format, self.k), layout.TILE_ROWS
 
+    def decode_rows(self, words: jax.Array) -> jax.Array:
+        """Rows of words [n, words] as float32 [n, k]."""
+        return self.format.decode(layout.to_blocks(words, self.format, self.k)).reshape(len(words), self.k)
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,6 +50,11 @@ class QTensor:
 
     data: jax.Array
     _spec: Spec = field(metadata={"static": True})
+
+    def __post_init__(self) -> None:
+        # Importing flax is slow, so that is left to the programs that use it.
+        if "flax.serialization" in sys.modules:
+            _register_with_flax()
 
     @classmethod
     def from_bytes(cls, raw: Any, type: str, shape: Sequence[int]) -> "QTensor":
@@ -80,14 +91,17 @@ class QTensor:
 
     @property
     def type(self) -> str:
+        """The name of the format, such as "Q4_K"."""
         return self._spec.format.name
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The dense shape: (n, k), after any axes of a stack."""
         return (*self.data.shape[:-3], self.spec.n, self.spec.k)
 
     @property
     def nbytes(self) -> int:
+        """The size in memory, padding included."""
         return 4 * math.prod(self.data.shape)
 
     @property
@@ -107,9 +121,11 @@ class QTensor:
         return replace(whole, n=shape[-3] * layout.TILE_ROWS)
 
     def _take_rows(self, indices: jax.Array) -> jax.Array:
-        from tljax.quant.dense import take_rows
-
-        return take_rows(self, indices)
+        """How `embedding` reads a packed table, since the ops do not import this package."""
+        spec, flat = self.spec, indices.reshape(-1).astype(jnp.int32)
+        words = self.data.at[flat // layout.TILE_ROWS, :, flat % layout.TILE_ROWS].get(mode="clip")
+        rows = jnp.where(((flat >= 0) & (flat < spec.n))[:, None], spec.decode_rows(words), 0)
+        return rows.reshape(*indices.shape, spec.k)
 
     def __repr__(self) -> str:
         try:
@@ -156,3 +172,26 @@ def _byte_rows(raw: Any, spec: Spec, stack: tuple[int, ...]) -> Any:
             f"bytes, got {raw.size}"
         )
     return raw.reshape(shape)
+
+
+@functools.cache
+def _register_with_flax() -> None:
+    from flax import serialization
+
+    serialization.register_serialization_state(QTensor, _to_flax, _from_flax, override=True)
+
+
+def _to_flax(q: QTensor) -> dict[str, Any]:
+    """ggml's own bytes, which outlast any change to the layout in memory."""
+    return {"type": q.type, "shape": np.array(q.shape), "bytes": q.to_bytes()}
+
+
+def _from_flax(target: QTensor, state: dict[str, Any]) -> QTensor:
+    type, shape = state["type"], tuple(np.asarray(state["shape"]).tolist())
+    if (type, shape) != (target.type, target.shape):
+        raise ValueError(
+            f"the stored QTensor is {type}{list(shape)}, but the target is {target.type}{list(target.shape)}"
+        )
+    raw = np.asarray(state["bytes"])
+    data = [QTensor.from_bytes(raw[index], type, shape[-3:]).data for index in np.ndindex(shape[:-3])]
+    return QTensor(jnp.stack(data).reshape(target.data.shape) if shape[:-3] else data[0], target.spec)

@@ -1,8 +1,4 @@
-// The grids of the IQ formats. quant/grids.py reads this file too, so it is installed with the package.
-//
-// A grid is a set of points whose coordinates each take one of a few levels. A point's number has the
-// indices of its levels as digits, the first coordinate lowest, and a grid lists its points in rising order
-// of that number. So a bit for each number says it all: bit i % 4 of hex digit i / 4 is set if point i belongs.
+// The grids of the IQ formats, as the bitmaps that quant/grids.py describes.
 #pragma once
 
 namespace tljax::grid_bits {

@@ -13,11 +13,6 @@ from tljax.quant.qtensor import Spec
 CHUNK_VALUES = 1 << 18
 
 
-def decode_rows(words: Array, spec: Spec) -> Array:
-    """Rows of words [n, words] as float32 [n, k]."""
-    return spec.format.decode(layout.to_blocks(words, spec.format, spec.k)).reshape(len(words), spec.k)
-
-
 def round_to_int8(x: Array, spec: Spec) -> Array:
     """x [m, k] on a grid of 255 levels, with one scale for each of the weight's blocks."""
     if spec.format.is_float:
@@ -87,4 +82,4 @@ def _decode_chunk(tiles: Array, spec: Spec, i: Array, step: int) -> tuple[Array,
     """Chunk i's first row and its dense rows. A short last chunk overlaps the one before."""
     start = jnp.minimum(i * step, len(tiles) - step)
     words = layout.to_rows(lax.dynamic_slice_in_dim(tiles, start, step))
-    return start * layout.TILE_ROWS, decode_rows(words, spec)
+    return start * layout.TILE_ROWS, spec.decode_rows(words)
