@@ -39,6 +39,8 @@ def as_saved(variant):
     config = AutoConfig.for_model(model_type, **settings)
     if outer:
         tower = {"vision_config": dict(QWEN_TOWER if outer.startswith("qwen") else TOWER)}
+        if outer == "gemma4_unified":  # It has an embedder for patches in place of a tower.
+            tower = {"vision_config": {"mm_embed_dim": 16, "output_proj_dims": 16, "mm_posemb_size": 4}}
         config = AutoConfig.for_model(outer, text_config=config.to_dict(), **tower)
     with tempfile.TemporaryDirectory() as folder:
         auto_class(variant).from_config(config).save_pretrained(folder)

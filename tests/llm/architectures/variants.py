@@ -146,6 +146,11 @@ ROWS = {
         gemma4(20, num_experts=5, moe_intermediate_size=32, **GEMMA4_EXPERTS),
         gemma4(48, num_experts=8, moe_intermediate_size=256, **GEMMA4_EXPERTS),
     ),
+    "gemma4 unified": (
+        "gemma4_unified_text",
+        gemma4(20, attention_k_eq_v=True, num_global_key_value_heads=1),
+        gemma4(48, final_logit_softcapping=30.0) | {NESTED: "gemma4_unified"},
+    ),
     "granite": ("granite", SCALES, SCALES | TIED),
     "granitemoe": (
         "granitemoe",
@@ -160,6 +165,8 @@ ROWS = {
         {"head_dim": 32, NESTED: "mistral3"} | rope("yarn", **MISTRAL3),
     ),
 }
+for own in ROWS["gemma4 unified"][1:]:
+    del own["vocab_size_per_layer_input"], own["hidden_size_per_layer_input"]
 VARIANTS = {
     f"{name}, {size}": (model_type, COMMON | SIZES[size] | own)
     for name, (model_type, *settings) in ROWS.items()

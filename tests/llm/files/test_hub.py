@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -248,3 +249,15 @@ def test_a_refused_download_and_a_bad_token_are_named(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
     with pytest.raises(PermissionError, match="refused your token"):
         open_model("owner/repo")
+
+
+def test_an_unsupported_checkpoint_is_refused_before_its_weights_are_fetched(hub):
+    for settings, cause in [
+        ({"model_type": "mamba"}, "mamba"),
+        ({"rope_scaling": {"type": "dynamic"}}, "dynamic"),
+    ]:
+        write_checkpoint(hub.folder, **settings)
+        shutil.rmtree(constants.HF_HUB_CACHE, ignore_errors=True)
+        with pytest.raises(ValueError, match=f"{cause}' is not supported"):
+            open_model("owner/repo")
+    assert "config.json" in downloads(hub) and "model.safetensors" not in downloads(hub)

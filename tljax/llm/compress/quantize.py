@@ -16,7 +16,7 @@ from tljax.llm.data.fields import Columns
 from tljax.llm.data.sources import Source
 from tljax.llm.files import ModelFile, open_model
 from tljax.llm.files.disk import check_writable
-from tljax.llm.files.model_file import FLOAT_DTYPES
+from tljax.llm.files.model_file import FLOAT_DTYPES, OWN_YARN_BETAS
 from tljax.llm.model.config import Config
 
 __all__ = ["quantize_file"]
@@ -64,6 +64,7 @@ def quantize_file(
     refuse_inputs(out, imatrix, calibrate)
     check_writable(out)
     config = Config.from_file(file)
+    warn_of_yarn_betas(file, out)
     mix = (
         mixes.with_imatrix(mix) if imatrix is not None else mixes.when_calibrated(mix) if calibrates else mix
     )
@@ -93,6 +94,18 @@ def quantize_file(
         else:
             write_rounded(types, file_type, progress)
         return calibration.check(open_model(out))[0]
+
+
+def warn_of_yarn_betas(file: ModelFile, out: Path) -> None:
+    """In most architectures no key of a GGUF file makes llama.cpp apply them."""
+    if OWN_YARN_BETAS in file.metadata:
+        key = f"{file.metadata['general.architecture']}.rope.scaling.yarn_beta_"
+        fast, slow = file.setting(key + "fast", float, 32.0), file.setting(key + "slow", float, 1.0)
+        warnings.warn(
+            f"llama.cpp does not read YaRN's betas from {out}: "
+            f"run it with --yarn-beta-fast {fast:g} --yarn-beta-slow {slow:g}",
+            stacklevel=3,
+        )
 
 
 def _check_source(file: ModelFile, out: Path) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from tljax._extras import require
 from tljax.llm.files.disk import read_json
+from tljax.llm.files.pretrained.folder import check_checkpoint
 from tljax.llm.files.pretrained.safetensors import INDEX, SINGLE, weight_files
 from tljax.llm.files.reader import SHARD_NAME, shard_names
 
@@ -64,6 +65,7 @@ def fetch(name: str) -> Path:
         for absent in (name for name in _SMALL_FILES if name not in names):
             with contextlib.suppress(OSError):  # Asking makes the cache note that there is no such file.
                 _download(repo, [absent])
+        check_checkpoint(folder)
         _download(repo, weight_files(folder))
         return folder
     if not tag and "adapter_config.json" in names:

@@ -16,6 +16,8 @@ _WITHOUT_EFFECT = {
     "attention.layer_norm_epsilon",
     "rope.scaling.finetuned",
     "rope.scaling.original_context_length",
+    # Converters fill it from two settings of different meanings, and llama.cpp ignores it.
+    "rope.scaling.yarn_attn_factor",
     "tensor_data_layout",
 }
 # Settings of which only one value is implemented.
@@ -25,6 +27,7 @@ _FIXED = {
     "expert_group_count": 0,
     "expert_group_used_count": 0,
     "expert_gating_func": 1,  # softmax
+    "norm_top_k_prob": True,  # Ollama's
     "pooling_type": 0,
     "attention.causal": True,
     "attention.clamp_kqv": 0,

@@ -14,6 +14,11 @@ from tljax.quant.formats import lookup
 T = TypeVar("T", int, float, str, bool)
 
 FLOAT_DTYPES = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype(jnp.bfloat16)}
+# Keys that a converted checkpoint gets beside the architecture's. llama.cpp reads none of them.
+REPOSITORY = "general.source.huggingface.repository"
+HAS_TOWER = "general.has_vision_tower"
+OWN_YARN_BETAS = "tljax.applies_yarn_betas"  # even where llama.cpp ignores them
+_HUB = "https://huggingface.co/"
 _KINDS: dict[type, tuple[str, tuple[type, ...]]] = {
     int: ("an integer", (int,)),
     float: ("a number", (int, float)),
@@ -74,6 +79,23 @@ class ModelFile:
         if type(value) not in accepted:
             raise ValueError(f"{self.path}: {key} should be {description}, got {type(value).__name__}")
         return kind(value)
+
+    def origin(self) -> str:
+        """The model's hub id or folder, as transformers would load it, or else the file's name."""
+        if repository := self.setting(REPOSITORY, str, ""):
+            return repository
+        if self.path.is_dir():
+            return str(self.path.resolve())
+        url = self.setting("general.source.repo_url", str, "")
+        # A base model may be the one that was converted, or its parent. The names tell which.
+        base = self.setting("general.base_model.0.repo_url", str, "")
+        if _letters(base.rpartition("/")[2]) == _letters(self.setting("general.name", str, "")):
+            url = url or base
+        return url.removeprefix(_HUB) if url.startswith(_HUB) else self.path.name
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))
 
 
 def shown(text: object) -> str:

@@ -7,13 +7,15 @@ from typing import Any
 
 from tljax.llm.files.inventory import check_tensors, read_factors
 from tljax.llm.files.keys import Keys
-from tljax.llm.files.model_file import ModelFile, shown
+from tljax.llm.files.model_file import HAS_TOWER, OWN_YARN_BETAS, ModelFile, shown
 from tljax.llm.model.architectures import ARCHITECTURES
-from tljax.llm.model.config import Config, Mixture, Recurrence, Window
+from tljax.llm.model.config import Config, Mixture, Origin, Recurrence, Window
 from tljax.llm.model.rope import LongRope, Yarn, yarn_magnitude
 
 Changes = dict[str, Any]
 
+# The architectures in which llama.cpp applies YaRN's betas and log multiplier.
+READS_YARN_KEYS = ("mistral3",)
 _GEMMA3_27B_LAYERS = 62
 
 
@@ -61,6 +63,7 @@ def _common(keys: Keys) -> Config:
         rope_dims=None if rope_dims == head_dim else rope_dims,
         layer_kv_heads=kv_heads if len(set(kv_heads)) > 1 else None,
         layer_ffn_widths=ffn_widths if len(set(ffn_widths)) > 1 else None,
+        origin=Origin(file.origin(), file.setting(HAS_TOWER, bool) if HAS_TOWER in file.metadata else None),
     )
 
 
@@ -94,11 +97,13 @@ def _rope_scaling(keys: Keys, config: Config) -> Changes:
             keys.positive(f"rope.scaling.yarn_beta_{end}", float, usual)
             for end, usual in (("fast", 32.0), ("slow", 1.0))
         )
+        rate = keys.optional("rope.scaling.yarn_log_multiplier", float)
+        if keys.architecture not in READS_YARN_KEYS:
+            rate = 0.0
+            if not keys.file.setting(OWN_YARN_BETAS, bool, False):
+                fast, slow = 32.0, 1.0
         yarn = Yarn(_original_context(keys, config), fast, slow)
-        usual = yarn_magnitude(factor) / yarn_magnitude(
-            factor, keys.optional("rope.scaling.yarn_log_multiplier", float)
-        )
-        magnitude *= keys.positive("rope.scaling.yarn_attn_factor", float, usual)
+        magnitude *= yarn_magnitude(factor) / yarn_magnitude(factor, rate)
     return {"rope_scale": 1 / factor, "rope_magnitude": magnitude, "yarn": yarn}
 
 

@@ -37,6 +37,9 @@ STOP_TEXTS = (
 )
 # Gemma 4's quotation mark in tool calls, which has to show in what the model writes.
 GEMMA4_QUOTE = '<|"|>'
+# In a model with this in its name, all special tokens but these swallow the white space after them.
+PHI3_NAME = re.compile("(phi)-?3", re.IGNORECASE)
+PHI3_KEEP_SPACE = ("<unk>", "<s>", "<|endoftext|>")
 
 
 class TokenType(IntEnum):

@@ -1,7 +1,7 @@
 """A model's sizes and settings. The table of architectures turns them into layers."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from tljax.llm.model.architectures import ARCHITECTURES
@@ -40,6 +40,13 @@ class Recurrence(NamedTuple):
     kernel_size: int
 
 
+class Origin(NamedTuple):
+    """What an exported PEFT adapter needs to know about the model as transformers loads it."""
+
+    name: str = ""  # a hub id or a path
+    has_vision_tower: bool | None = None  # None where the file does not say
+
+
 @dataclass(frozen=True)
 class Config:
     architecture: str
@@ -72,6 +79,7 @@ class Config:
     per_layer_width: int = 0  # of each layer's own embedding
     layer_kv_heads: tuple[int, ...] | None = None  # where layers differ; `kv_heads` is then the largest
     layer_ffn_widths: tuple[int, ...] | None = None  # likewise for `ffn_width`
+    origin: Origin = field(default=Origin(), compare=False, repr=False)
 
     @functools.cached_property
     def blocks(self) -> tuple[Block, ...]:

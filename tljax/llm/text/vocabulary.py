@@ -5,14 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from tljax.llm.files import ModelFile
-from tljax.llm.files.token_table import TokenType, looks_like_control
+from tljax.llm.files.token_table import PHI3_KEEP_SPACE, PHI3_NAME, TokenType, looks_like_control
 from tljax.llm.text import roles
 from tljax.llm.text.pretokenizers import PRE_TOKENIZERS
 
 PREFIX = "tokenizer.ggml."
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _SWITCHED_OFF = ("normalizer.lowercase", "normalizer.strip_accents", "remove_extra_whitespaces")
-_PHI3_KEEP_SPACE = ("<unk>", "<s>", "<|endoftext|>")
 
 
 class Vocabulary:
@@ -33,6 +32,11 @@ class Vocabulary:
         stops = [*roles.stop_texts(self._is_named), *(rule.stop_texts if rule else ())]
         unmarked = filter(looks_like_control, self._texts(types == TokenType.USER_DEFINED))
         types[self._ids_of(*stops, *roles.infill_texts(self._is_named), *unmarked)] = TokenType.CONTROL
+        if self.model == "llama" and file.setting("general.architecture", str, "") == "gemma3":
+            # Google's and Ollama's files leave both unsaid, which would change every chat's ids.
+            types[self._ids_of("<start_of_turn>")] = TokenType.CONTROL
+            if "<start_of_turn>" in self.ids:
+                self.file = replace(file, metadata={PREFIX + "add_space_prefix": False} | file.metadata)
         stop_ids = {*self._ids_of(*stops), *map(self._named, roles.STOP_ROLES)}
         if roles.end_is_inside_turns(self.ids):
             stop_ids.discard(self.ids.get("<|end|>"))
@@ -46,10 +50,9 @@ class Vocabulary:
 
     def stripping_texts(self) -> frozenset[str]:
         """The special tokens that swallow the white space after them, which GGUF has no key for."""
-        name = self.file.setting("general.name", str, "").lower()
-        if "phi-3" not in name and "phi3" not in name:
+        if not PHI3_NAME.search(self.file.setting("general.name", str, "")):
             return frozenset()
-        return frozenset(self.control + self.user_defined).difference(_PHI3_KEEP_SPACE)
+        return frozenset(self.control + self.user_defined).difference(PHI3_KEEP_SPACE)
 
     def strings(self, name: str) -> list[str]:
         values = self.file.metadata.get(PREFIX + name)

@@ -190,6 +190,11 @@ _GEMMA = {
     "tie_word_embeddings": True,
 }
 _GEMMA3 = _GEMMA | {"vocab_size": 262208, "sliding_window": 4096, "query_pre_attn_scalar": 256}
+_GEMMA4_UNIFIED = _GEMMA | {
+    "max_position_embeddings": 262144,
+    "sliding_window": 1024,
+    "hidden_size_per_layer_input": 0,
+}
 
 FAMILIES = {
     "llama": Family("llama"),
@@ -209,4 +214,5 @@ FAMILIES = {
     "qwen3_5_moe_text": Family("qwen35moe", (_image_rope, _recurrence, _experts), _QWEN35, _IMAGE_ROPE, True),
     "gemma3_text": Family("gemma3", (_gemma,), _GEMMA3),
     "gemma4_text": Family("gemma4", (_gemma4,), _GEMMA | {"sliding_window": 512}, partial_rope=True),
+    "gemma4_unified_text": Family("gemma4", (_gemma4,), _GEMMA4_UNIFIED, partial_rope=True),
 }

@@ -11,8 +11,8 @@ from tljax.llm.files.model_file import Tensor, shown
 
 # Parts that text does not pass through, and stored rope frequencies, which follow from the settings.
 _SKIPPED = re.compile(
-    r"(model\.)?(visual|vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio|mtp)\..*"
-    r"|.*\.rotary_emb\.inv_freq"
+    r"(model\.)?(visual|vision_tower|vision_embedder|audio_tower|multi_modal_projector|embed_vision|embed_audio|mtp)"
+    r"\..*|.*\.rotary_emb\.inv_freq"
 )
 _PREFIX = re.compile(r"(model\.|language_model\.)*")
 _OUTER = {

@@ -9,11 +9,13 @@ from tljax.llm.files.model_file import ModelFile, shown
 from tljax.llm.model.rope import yarn_magnitude
 
 _LONG_KEYS = {"factor", "attention_factor", "short_factor", "long_factor"}
+_YARN_KEYS = {"factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"}
+_YARN_KEYS |= {"attn_factor"}  # DeepSeek's Qwen 3 has it, and both transformers and llama.cpp ignore it.
 _KEYS = {
     "default": set(),
     "linear": {"factor"},
     "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
-    "yarn": {"factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"},
+    "yarn": _YARN_KEYS,
     "longrope": _LONG_KEYS,
     "su": _LONG_KEYS,
     "proportional": set(),

@@ -10,7 +10,7 @@ from tljax.llm.files.pretrained.added_tokens import add_tokens
 from tljax.llm.files.pretrained.sentencepiece import read_sentencepiece
 from tljax.llm.files.pretrained.tokenizer_json import adds_bos, read_tokenizer_json
 from tljax.llm.files.pretrained.vocab_json import read_vocab_json
-from tljax.llm.files.token_table import STOP_TEXTS, TokenTable, TokenType
+from tljax.llm.files.token_table import PHI3_KEEP_SPACE, PHI3_NAME, STOP_TEXTS, TokenTable, TokenType
 
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "mask": "mask"}
 # llama.cpp's converter names a pre-tokenizer after the vocabulary, whatever the files describe.
@@ -23,11 +23,30 @@ _KNOWN_VOCABULARIES = {
     ("llama-bpe", False, "<|begin_of_text|>"): "smaug-bpe",  # SmolLM3
     ("llama-bpe", True, "<SPECIAL_999>"): "pixtral",  # some of Mistral's were published with Llama's pattern
 }
+# Of two names for one key, the later wins.
+_SAMPLING_KEYS: dict[str, tuple[str, type]] = {
+    "top_k": ("top_k", np.int32),
+    "top_p": ("top_p", float),
+    "min_p": ("min_p", float),
+    "temperature": ("temp", float),
+    "repetition_penalty": ("penalty_repeat", float),
+    "penalty_repeat": ("penalty_repeat", float),
+    "penalty_last_n": ("penalty_last_n", np.int32),
+    "xtc_probability": ("xtc_probability", float),
+    "xtc_threshold": ("xtc_threshold", float),
+    "mirostat": ("mirostat", np.int32),
+    "mirostat_tau": ("mirostat_tau", float),
+    "mirostat_eta": ("mirostat_eta", float),
+    "sequence": ("sequence", str),
+}
 
 
-def tokenizer_metadata(folder: Path, config: dict[str, Any], vocab_size: int) -> dict[str, Any]:
+def tokenizer_metadata(
+    folder: Path, config: dict[str, Any], vocab_size: int, name: str = ""
+) -> dict[str, Any]:
+    """The tokenizer's keys, and the model's `name` in a form that does not change its ids."""
     try:
-        return _metadata(folder, config, vocab_size)
+        return _metadata(folder, config, vocab_size, name)
     except (AttributeError, IndexError, KeyError, TypeError) as error:
         # These files are deep JSON with no schema; whatever is misshapen surfaces as one of the above.
         raise ValueError(
@@ -35,7 +54,7 @@ def tokenizer_metadata(folder: Path, config: dict[str, Any], vocab_size: int) ->
         ) from error
 
 
-def _metadata(folder: Path, config: dict[str, Any], vocab_size: int) -> dict[str, Any]:
+def _metadata(folder: Path, config: dict[str, Any], vocab_size: int, name: str) -> dict[str, Any]:
     described = read_json(folder / "tokenizer.json")
     options = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
     table = TokenTable(folder, vocab_size)
@@ -60,9 +79,9 @@ def _metadata(folder: Path, config: dict[str, Any], vocab_size: int) -> dict[str
     settings["add_bos_token"] = "bos_token_id" in settings and _wants_bos(
         settings["model"], described, options
     )
-    for (pre, bos, token), name in _KNOWN_VOCABULARIES.items():
+    for (pre, bos, token), known in _KNOWN_VOCABULARIES.items():
         if (pre, bos) == (settings.get("pre"), settings["add_bos_token"]) and token in table.tokens:
-            settings["pre"] = name
+            settings["pre"] = known
             break
     # Qwen 3.5's files may name Qwen 2's class, or hold its pattern. transformers overrules both.
     if settings.get("pre") == "qwen2" and config.get("model_type", "").startswith("qwen3_5"):
@@ -70,7 +89,15 @@ def _metadata(folder: Path, config: dict[str, Any], vocab_size: int) -> dict[str
     metadata = {f"tokenizer.ggml.{key}": value for key, value in settings.items()}
     if template := _chat_template(folder, options):
         metadata["tokenizer.chat_template"] = template
-    return metadata
+    added = [*(described.get("added_tokens") or ()), *options.get("added_tokens_decoder", {}).values()]
+    return metadata | {"general.name": _name_for(name, added, table)}
+
+
+def _name_for(name: str, added: list[dict[str, Any]], table: TokenTable) -> str:
+    """GGUF has no key for tokens that swallow the white space after them: llama.cpp goes by Phi-3's name."""
+    if any(token.get("rstrip") for token in added) and {"</s>", *PHI3_KEEP_SPACE} <= set(table.tokens):
+        return name if PHI3_NAME.search(name) else f"{name} (Phi-3)"
+    return PHI3_NAME.sub(r"\1 3", name)
 
 
 def _wants_bos(model: str, described: dict[str, Any], options: dict[str, Any]) -> bool:
@@ -110,3 +137,18 @@ def _chat_template(folder: Path, options: dict[str, Any]) -> str | None:
     if isinstance(template, list):
         return next((choice["template"] for choice in template if choice["name"] == "default"), None)
     return template
+
+
+def generation_metadata(folder: Path) -> dict[str, Any]:
+    """generation_config.json, with the keys and types of llama.cpp's converter."""
+    path = folder / "generation_config.json"
+    given, metadata = read_json(path), {}
+    for name, value in ((name, given.get(name)) for name in (*_SAMPLING_KEYS, "suppress_tokens")):
+        try:
+            if value is not None and name in _SAMPLING_KEYS:
+                metadata[f"general.sampling.{_SAMPLING_KEYS[name][0]}"] = _SAMPLING_KEYS[name][1](value)
+            elif value:
+                metadata["tokenizer.ggml.suppress_tokens"] = np.array(value, np.int32).reshape(len(value))
+        except (TypeError, ValueError, OverflowError):
+            raise ValueError(f"{path}: {name} cannot be {value!r:.60}") from None
+    return metadata
