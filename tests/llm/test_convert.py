@@ -171,7 +171,7 @@ def test_progress_goes_to_standard_error_only_when_asked(source, out, capsys):
 
 def assert_kept(model, target):
     before = target.read_bytes()
-    with pytest.raises(ValueError, match="part of the model being quantized"):
+    with pytest.raises(ValueError, match="is an input, or part of one"):
         quantize_file(model, target)
     assert target.read_bytes() == before
 

@@ -21,7 +21,7 @@ from tljax.llm.model.low_rank import Adapter
 from tljax.llm.model.transformer import Model
 from tljax.llm.text import Tokenizer
 from tljax.llm.text.messages import check_text
-from tljax.llm.text.parts import ids_in_parts
+from tljax.llm.text.tokenizer import ids_in_parts
 
 _PART = 1 << 16  # characters that are encoded at once
 

@@ -225,10 +225,6 @@ def test_sizes():
         ({"calibrate": [{"text": "a"}]}, "too short|no token"),
         ({"tensor_types": {"ffn_dwon": "Q8_0"}}, "matches no matrix.*ffn_down"),
         ({"tensor_types": {"ffn_down": "IQ2_S"}}, "type is one of"),
-        (
-            {"tensor_types": {"ffn_down": "Q6_K"}},
-            "blk.0.ffn_down.weight: Q6_K needs rows of a multiple of 256",
-        ),
     ],
 )
 def test_refusals(source, out, options, message):

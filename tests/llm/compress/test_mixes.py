@@ -6,6 +6,7 @@ import gguf
 import pytest
 
 from tests.llm.tiny_models import write_tiny_model
+from tljax import llm
 from tljax.llm.compress.mixes import MIXES, find_mix, tensor_types
 from tljax.llm.files import ModelFile, Tensor, open_model
 from tljax.llm.model.config import Config
@@ -106,3 +107,31 @@ def test_every_mix_matches_llama_quantize(options, mixes, llama_cpp, tmp_path):
         matrices = {name: tensor.type for name, tensor in theirs.tensors.items() if len(tensor.shape) == 2}
         assert types_in(open_model(source), mix) == matrices, mix
         assert theirs.metadata["general.file_type"] == MIXES[mix].file_type
+
+
+BY_HAND = {"attn_v": "q6_k", "attn_k": "q4_k", "attn_q": "iq4_xs", "ffn_up": "q3_k", "ffn_down": "q5_k"}
+FALLBACKS = {"attn_v": "Q8_0", "attn_k": "Q5_0", "attn_q": "IQ4_NL", "ffn_up": "Q4_0", "ffn_down": "Q5_K"}
+
+
+def by_hand(folder):
+    source = write_tiny_model(folder / "a.gguf", layers=1, width=576, ffn_width=256, heads=9, kv_heads=3)
+    llm.quantize_file(source, folder / "ours.gguf", "Q8_0", tensor_types=BY_HAND)
+    return {name: tensor.type for name, tensor in open_model(folder / "ours.gguf").tensors.items()}
+
+
+def test_a_type_given_by_hand_falls_back_on_rows_of_576(tmp_path):
+    types = by_hand(tmp_path)
+    assert {stem: types[f"blk.0.{stem}.weight"] for stem in BY_HAND} == FALLBACKS
+
+
+@pytest.mark.reference
+def test_types_given_by_hand_equal_llama_quantize_s(llama_cpp, tmp_path):
+    ours, flags = (
+        by_hand(tmp_path),
+        [x for pair in BY_HAND.items() for x in ("--tensor-type", "=".join(pair))],
+    )
+    command = [llama_cpp("llama-quantize"), *flags, "a.gguf", "theirs.gguf", "Q8_0", "1"]
+    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    assert ours == {
+        name: tensor.type for name, tensor in open_model(tmp_path / "theirs.gguf").tensors.items()
+    }

@@ -19,8 +19,7 @@ from tests.llm.text.tiny_tokenizers import (
 from tests.llm.tiny_models import tokenizer_metadata
 from tljax.llm.files import ModelFile, read_gguf
 from tljax.llm.text import Tokenizer
-from tljax.llm.text.pretokenizers import PRE_TOKENIZERS
-from tljax.llm.text.splitting import split_words
+from tljax.llm.text.pretokenizers import PRE_TOKENIZERS, split_words
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
 

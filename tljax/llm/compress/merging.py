@@ -19,8 +19,8 @@ from tljax.llm.data.sources import Source
 from tljax.llm.files import ModelFile, Tensor, open_model
 from tljax.llm.files.adapter import read_adapter
 from tljax.llm.files.disk import check_downloaded, check_writable
-from tljax.llm.files.header import MAGIC
 from tljax.llm.files.peft import check_finite
+from tljax.llm.files.reader import MAGIC
 from tljax.llm.files.values import decoded, naming, row_blocks, stored_rows
 from tljax.llm.model.config import Config
 from tljax.llm.model.low_rank import Adapter, LowRank, check_adapter, targets_among

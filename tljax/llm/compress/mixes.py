@@ -1,13 +1,17 @@
-"""The named mixes of block formats, which give each matrix the type that llama-quantize gives it."""
+"""Each tensor's type, as llama-quantize chooses it: by a named mix, or by patterns that the user gives."""
 
+import fnmatch
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from tljax.llm.files import ModelFile, Tensor
 from tljax.llm.model.config import Config
+from tljax.llm.model.hooks import listed
 from tljax.quant.formats import FORMATS
+from tljax.quant.quantizer import WRITABLE
 
 # From a tensor's place among those of its role, their count and the model, to a type or None for the usual.
 _Rule = Callable[[int, int, Config], str | None]
@@ -148,7 +152,7 @@ def tensor_types(mix: Mix, file: ModelFile, config: Config) -> dict[str, str]:
     blocks = file.setting(f"{config.architecture}.block_count", int)
 
     def type_of(tensor: Tensor) -> str:
-        role, row_length = _role(tensor.name), tensor.shape[-1]
+        role = _role(tensor.name)
         if not is_quantizable(tensor):
             return "F32"
         if FORMATS[mix.usual].is_float:
@@ -164,10 +168,15 @@ def tensor_types(mix: Mix, file: ModelFile, config: Config) -> dict[str, str]:
                 else (_layer(tensor.name), blocks)
             )
             wanted = _wanted_type(mix, role, *place, config)
-        options = wanted, _SMALLER_BLOCKS.get(wanted, wanted), "F16"
-        return next(type for type in options if row_length % FORMATS[type].block_size == 0)
+        return fitting_type(wanted, tensor)
 
     return {name: type_of(tensor) for name, tensor in file.tensors.items()}
+
+
+def fitting_type(wanted: str, tensor: Tensor) -> str:
+    """`wanted`, or what llama-quantize falls back to when the tensor's rows do not fill its blocks."""
+    options = wanted, _SMALLER_BLOCKS.get(wanted, wanted), "F16"
+    return next(type for type in options if tensor.shape[-1] % FORMATS[type].block_size == 0)
 
 
 def _role(name: str) -> str:
@@ -198,3 +207,26 @@ def _is_70b(config: Config) -> bool:
     """As llama.cpp tells: by the depth, and from LLaMA-65B by the grouped heads."""
     grouped_llama = config.architecture == "llama" and config.heads != config.kv_heads
     return config.layers == 80 and (grouped_llama or config.architecture == "qwen2")
+
+
+def types_by_pattern(patterns: Mapping[str, str], file: ModelFile) -> dict[str, str]:
+    """As in llama-quantize, a pattern may match anywhere in a name, and the first that does so decides."""
+    matrices = [name for name, tensor in file.tensors.items() if is_quantizable(tensor)]
+    types: dict[str, str] = {}
+    for pattern, type in patterns.items():
+        if str(type).upper() not in WRITABLE:
+            raise ValueError(f"{pattern}={type}: a tensor's type is one of {', '.join(WRITABLE)}")
+        if not (names := list(filter(_compiled(pattern).search, matrices))):
+            raise ValueError(
+                f"the pattern {pattern!r} matches no matrix; the matrices are {listed(matrices)}"
+            )
+        for name in names:
+            types.setdefault(name, fitting_type(type.upper(), file.tensors[name]))
+    return types
+
+
+def _compiled(pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except re.error:  # Such as *ffn_down*, which can only be meant as a shell's pattern.
+        return re.compile(fnmatch.translate(pattern))

@@ -9,15 +9,14 @@ from tljax.llm.comparison import Comparison
 from tljax.llm.compress import mixes
 from tljax.llm.compress.calibration.run import TOKENS, calibrating, is_given, requested
 from tljax.llm.compress.importance import importances, weighted
-from tljax.llm.compress.patterns import types_by_pattern
 from tljax.llm.compress.sizing import Budget, parse_size
-from tljax.llm.compress.writing import converted, is_part_of, refuse_inputs, write_model
+from tljax.llm.compress.writing import converted, write_model
 from tljax.llm.data.fields import Columns
 from tljax.llm.data.sources import Source
 from tljax.llm.files import ModelFile, open_model
-from tljax.llm.files.disk import check_writable
 from tljax.llm.files.model_file import FLOAT_DTYPES, OWN_YARN_BETAS
-from tljax.llm.model.config import Config
+from tljax.llm.files.outputs import check_output
+from tljax.llm.files.settings import read_config
 
 __all__ = ["quantize_file"]
 
@@ -48,7 +47,8 @@ def quantize_file(
         imatrix: an importance matrix from llama-imatrix, which is faster than calibrating and less close.
         size: in place of `type`, the most bytes or a text such as "80MB". It calibrates, unless there is an
             `imatrix`.
-        tensor_types: formats by regular expressions for tensor names, such as {"ffn_down": "Q6_K"}.
+        tensor_types: formats by regular expressions for tensor names, such as {"ffn_down": "Q6_K"}. Where
+            a row does not fill a format's blocks, it falls back to another, as in llama-quantize.
 
     Returns:
         With `calibrate` or `size`, the file beside the source on tokens that were not fitted.
@@ -60,16 +60,15 @@ def quantize_file(
         raise ValueError("`calibrate` measures all that `imatrix` holds, so give one of them")
     request = requested(calibrate, calibration_tokens, columns, by_default=size is not None)
     file = open_model(source)
-    _check_source(file, out)
-    refuse_inputs(out, imatrix, calibrate)
-    check_writable(out)
-    config = Config.from_file(file)
+    check_output(out, "model", [file.path, imatrix, calibrate])
+    _check_source(file)
+    config = read_config(file)
     warn_of_yarn_betas(file, out)
     mix = (
         mixes.with_imatrix(mix) if imatrix is not None else mixes.when_calibrated(mix) if calibrates else mix
     )
     usual = mixes.tensor_types(mix, file, config)
-    by_hand = types_by_pattern(tensor_types or {}, file)
+    by_hand = mixes.types_by_pattern(tensor_types or {}, file)
     budget = None if size is None else Budget(file, config, parse_size(size), by_hand)
     types = budget.smallest if budget else usual | by_hand
     importance = {} if imatrix is None else importances(imatrix, file, config, types)
@@ -108,9 +107,7 @@ def warn_of_yarn_betas(file: ModelFile, out: Path) -> None:
         )
 
 
-def _check_source(file: ModelFile, out: Path) -> None:
-    if is_part_of(out, file.path):
-        raise ValueError(f"{out} is part of the model being quantized: choose another name for the output")
+def _check_source(file: ModelFile) -> None:
     packed = [tensor for tensor in file.tensors.values() if tensor.type not in FLOAT_DTYPES]
     for tensor in packed:
         if tensor.type != "Q8_0":

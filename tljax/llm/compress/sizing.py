@@ -8,7 +8,8 @@ from dataclasses import replace
 
 from tljax.llm.compress.mixes import MIXES, tensor_types
 from tljax.llm.compress.writing import metadata_for
-from tljax.llm.files import ModelFile, Tensor, header
+from tljax.llm.files import ModelFile, Tensor
+from tljax.llm.files.reader import DEFAULT_ALIGNMENT, padding
 from tljax.llm.files.writer import file_size
 from tljax.llm.model.config import Config
 from tljax.llm.model.tensors import model_slots
@@ -92,4 +93,4 @@ def _ladder(tensor: Tensor) -> tuple[str, ...]:
 
 def _bytes(tensor: Tensor, type: str) -> int:
     count = replace(tensor, type=type).nbytes
-    return count + header.padding(count, header.DEFAULT_ALIGNMENT)
+    return count + padding(count, DEFAULT_ALIGNMENT)

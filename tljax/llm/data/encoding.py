@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from tljax.llm.data.forms import Dialogue, Segments
 from tljax.llm.text import Tokenizer
 from tljax.llm.text.messages import is_learned
-from tljax.llm.text.parts import ids_in_parts
 from tljax.llm.text.template import shared_length
+from tljax.llm.text.tokenizer import ids_in_parts
 
 Encoded = tuple[list[int], list[bool]]
 

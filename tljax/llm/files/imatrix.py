@@ -7,9 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from tljax.llm.files.disk import check_downloaded
-from tljax.llm.files.header import MAGIC
 from tljax.llm.files.model_file import shown
-from tljax.llm.files.reader import read_gguf
+from tljax.llm.files.reader import MAGIC, read_gguf
 
 _SUMS = ".in_sum2"
 _MOST_LEGACY_BYTES = 2 << 30

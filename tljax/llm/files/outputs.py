@@ -16,8 +16,7 @@ from typing import Any, BinaryIO
 
 from tljax._extras import require
 from tljax.llm.files.disk import writing_to
-from tljax.llm.files.header import MAGIC, MAX_ENTRIES, Cursor
-from tljax.llm.files.reader import shard_names
+from tljax.llm.files.reader import MAGIC, MAX_ENTRIES, Cursor, shard_names
 
 KINDS = {
     "model": "a model",

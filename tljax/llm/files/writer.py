@@ -8,12 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from tljax.llm.files import header
 from tljax.llm.files.model_file import Tensor
 from tljax.llm.files.outputs import replacing
+from tljax.llm.files.reader import (
+    ARRAY,
+    DEFAULT_ALIGNMENT,
+    MAGIC,
+    MAX_DIMENSIONS,
+    NUMBER_TYPES,
+    STRING,
+    padding,
+)
 from tljax.quant.formats import lookup
 
-_TYPE_CODES = {dtype: code for code, dtype in header.NUMBER_TYPES.items()}
+_TYPE_CODES = {dtype: code for code, dtype in NUMBER_TYPES.items()}
 _MAX_NAME_BYTES = 63  # ggml's limit
 
 
@@ -28,23 +36,23 @@ def write_gguf(
     list of integers as int32. The file appears under its name only when it is whole.
     """
     listed = list(tensors.values() if isinstance(tensors, Mapping) else tensors)
-    alignment = int(metadata.get("general.alignment", header.DEFAULT_ALIGNMENT))
+    alignment = int(metadata.get("general.alignment", DEFAULT_ALIGNMENT))
     if alignment < 1:
         raise ValueError(f"general.alignment must be positive, got {alignment}")
     head = _header(metadata, listed, alignment)
     with replacing(Path(path)) as stream:
         stream.write(head)
-        stream.write(bytes(header.padding(len(head), alignment)))
+        stream.write(bytes(padding(len(head), alignment)))
         for tensor in listed:
             stream.write(_checked_bytes(tensor))
-            stream.write(bytes(header.padding(tensor.nbytes, alignment)))
+            stream.write(bytes(padding(tensor.nbytes, alignment)))
 
 
 def file_size(metadata: Mapping[str, Any], tensors: list[Tensor]) -> int:
     """Of what `write_gguf` would write."""
-    alignment = int(metadata.get("general.alignment", header.DEFAULT_ALIGNMENT))
+    alignment = int(metadata.get("general.alignment", DEFAULT_ALIGNMENT))
     sizes = [len(_header(metadata, tensors, alignment)), *(tensor.nbytes for tensor in tensors)]
-    return sum(size + header.padding(size, alignment) for size in sizes)
+    return sum(size + padding(size, alignment) for size in sizes)
 
 
 def _checked_bytes(tensor: Tensor) -> memoryview:
@@ -55,7 +63,7 @@ def _checked_bytes(tensor: Tensor) -> memoryview:
 
 
 def _header(metadata: Mapping[str, Any], tensors: list[Tensor], alignment: int) -> bytes:
-    parts = [header.MAGIC, struct.pack("<IQQ", 3, len(tensors), len(metadata))]
+    parts = [MAGIC, struct.pack("<IQQ", 3, len(tensors), len(metadata))]
     for key, value in metadata.items():
         parts += [_string(key), _value(key, value)]
     offset = 0
@@ -64,12 +72,12 @@ def _header(metadata: Mapping[str, Any], tensors: list[Tensor], alignment: int) 
         rank = len(tensor.shape)
         if tensor.name in names or len(tensor.name.encode()) > _MAX_NAME_BYTES:
             raise ValueError(f"tensor name {tensor.name} is repeated or over {_MAX_NAME_BYTES} bytes long")
-        if not 1 <= rank <= header.MAX_DIMENSIONS:
+        if not 1 <= rank <= MAX_DIMENSIONS:
             raise ValueError(f"tensor {tensor.name} has {rank} dimensions; GGUF holds 1 to 4")
         names.add(tensor.name)
         layout = struct.pack(f"<I{rank}QIQ", rank, *tensor.shape[::-1], lookup(tensor.type).ggml_id, offset)
         parts += [_string(tensor.name), layout]
-        offset += tensor.nbytes + header.padding(tensor.nbytes, alignment)
+        offset += tensor.nbytes + padding(tensor.nbytes, alignment)
     return b"".join(parts)
 
 
@@ -80,18 +88,16 @@ def _string(text: str) -> bytes:
 
 def _value(key: str, value: Any) -> bytes:
     if isinstance(value, str):
-        return struct.pack("<I", header.STRING) + _string(value)
+        return struct.pack("<I", STRING) + _string(value)
     if isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
-        return struct.pack("<IIQ", header.ARRAY, header.STRING, len(value)) + b"".join(map(_string, value))
+        return struct.pack("<IIQ", ARRAY, STRING, len(value)) + b"".join(map(_string, value))
     numbers = np.asarray(value) if isinstance(value, np.ndarray | np.generic) else _narrowed(value)
     if numbers.dtype not in _TYPE_CODES or numbers.ndim > 1:
         raise TypeError(
             f"metadata {key} is {type(value).__name__}; GGUF holds numbers, strings and flat arrays"
         )
     code = _TYPE_CODES[numbers.dtype]
-    prefix = (
-        struct.pack("<IIQ", header.ARRAY, code, numbers.size) if numbers.ndim else struct.pack("<I", code)
-    )
+    prefix = struct.pack("<IIQ", ARRAY, code, numbers.size) if numbers.ndim else struct.pack("<I", code)
     return prefix + numbers.tobytes()
 
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from tljax.llm.text.conversation import Conversation
 from tljax.llm.text.messages import REASONING_KEYS, Message, is_learned
-from tljax.llm.text.specials import SHIELD
 from tljax.llm.text.template import MARK, THINK, shared_length, unescaped
+from tljax.llm.text.vocabulary import SHIELD
 
 _MARKS = re.compile(rf"{MARK}(\d+){MARK}")
 _OPEN_TAG = re.compile(r"[<\[][^<>\[\]\s]*\Z")

@@ -1,8 +1,9 @@
-"""The kinds of tokenizer, for text that holds no special token.
+"""BPE and SentencePiece, for text that holds no special token.
 
 The tokenizers package cannot merge by SentencePiece's scores, and its 0.x and 1.x have different APIs.
 """
 
+import heapq
 import re
 import unicodedata
 from abc import ABC, abstractmethod
@@ -10,9 +11,7 @@ from collections.abc import Callable
 
 from tljax.llm.files.model_file import shown
 from tljax.llm.files.token_table import TokenType
-from tljax.llm.text.merging import merge
-from tljax.llm.text.pretokenizers import PRE_TOKENIZERS
-from tljax.llm.text.splitting import split_words
+from tljax.llm.text.pretokenizers import PRE_TOKENIZERS, split_words
 from tljax.llm.text.vocabulary import PREFIX, Vocabulary
 
 _CACHED_WORDS = 1 << 16
@@ -206,3 +205,32 @@ def codec_for(vocabulary: Vocabulary) -> Codec | None:
     if pre not in PRE_TOKENIZERS:
         raise ValueError(f"{path}: the pre-tokenizer {shown(pre)} is not supported")
     return ByteLevel(vocabulary) if PRE_TOKENIZERS[pre].byte_level else CharacterLevel(vocabulary)
+
+
+def merge(text: str, rank: Callable[[str, str], float | None]) -> list[str]:
+    """From single characters, join the neighbours of lowest rank, leftmost first, while any have a rank.
+
+    A heap keeps this O(n log n), which matters for a long run without spaces.
+    """
+    symbols = list(text)
+    end = len(symbols)
+    # A symbol stays at the index of its first character, so the next one is at index + its length.
+    previous = list(range(-1, end))
+    candidates: list[tuple[float, int, str, str]] = []
+
+    def offer(left: int, right: int) -> None:
+        if left >= 0 and right < end and (order := rank(symbols[left], symbols[right])) is not None:
+            heapq.heappush(candidates, (order, left, symbols[left], symbols[right]))
+
+    for index in range(end - 1):
+        offer(index, index + 1)
+    while candidates:
+        _, left, first, second = heapq.heappop(candidates)
+        right = left + len(first)
+        if symbols[left] == first and symbols[right] == second:
+            symbols[left], symbols[right] = first + second, ""
+            following = right + len(second)
+            previous[following] = left
+            offer(previous[left], left)
+            offer(left, following)
+    return [symbol for symbol in symbols if symbol]

@@ -1,10 +1,14 @@
-"""The pre-tokenizers that `tokenizer.ggml.pre` can name, as patterns for the `regex` package.
+"""Cutting text into words, by the pre-tokenizer that `tokenizer.ggml.pre` names.
 
-A pattern splits where llama.cpp does, which is not always where the model's tokenizer.json does.
-None may have a capturing group.
+A pattern, written for the `regex` package, splits where llama.cpp does, which is not always where the model's
+tokenizer.json does. None may have a capturing group.
 """
 
+from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
+
+from tljax._extras import require
 
 
 class PreTokenizer(NamedTuple):
@@ -147,3 +151,18 @@ _ROWS = {
     "zonos3": PreTokenizer((_any(_THREE_DIGITS, r" ?[^\s\p{L}\p{N}]{2,}[\r\n/]*", r" +(?!\S)"),)),
 }
 PRE_TOKENIZERS = {name: row for names, row in _ROWS.items() for name in names.split()}
+
+
+def split_words(text: str, patterns: tuple[str, ...]) -> list[str]:
+    """The matches and the text between them. Each pattern cuts the pieces that the last one left."""
+    pieces = [text]
+    for pattern in patterns:
+        split = _splitter(pattern)
+        pieces = [part for piece in pieces for part in split(piece) if part]
+    return pieces
+
+
+@cache
+def _splitter(pattern: str) -> Callable[[str], list[str]]:
+    # Version 1 of the syntax can subtract and intersect character classes.
+    return require("regex").compile(f"(?V1)({pattern})").split

@@ -6,8 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tljax._extras import require
-from tljax.llm.text.specials import SHIELD, Specials
-from tljax.llm.text.vocabulary import Vocabulary
+from tljax.llm.text.vocabulary import SHIELD, Specials, Vocabulary
 
 if TYPE_CHECKING:
     from tljax.llm.text.sandbox import Template

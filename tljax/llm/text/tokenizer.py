@@ -1,21 +1,20 @@
 """The tokenizer that a model file describes."""
 
 import operator
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 from tljax.llm.files import ModelFile
 from tljax.llm.files.token_table import TokenType
-from tljax.llm.text import recommended
 from tljax.llm.text.answers import Answers, Transcript
 from tljax.llm.text.codecs import Codec, codec_for, utf8
 from tljax.llm.text.conversation import Conversation
 from tljax.llm.text.messages import Messages, Tools, check_text
-from tljax.llm.text.specials import SHIELD, Specials
 from tljax.llm.text.stream import TextStream
 from tljax.llm.text.template import ChatTemplate, shared_length
-from tljax.llm.text.vocabulary import PREFIX, Vocabulary
+from tljax.llm.text.vocabulary import PREFIX, SHIELD, Specials, Vocabulary, sampling_settings, suppressed_ids
 
 
 class Tokenizer:
@@ -41,7 +40,7 @@ class Tokenizer:
         )
         self.bos_id, self.eos_id, self.stop_ids = vocabulary.bos_id, vocabulary.eos_id, vocabulary.stop_ids
         self.adds_bos = codec is not None and file.setting(PREFIX + "add_bos_token", bool, codec.adds_bos)
-        self.suppressed_ids = recommended.suppressed_ids(file, len(vocabulary.tokens))
+        self.suppressed_ids = suppressed_ids(file, len(vocabulary.tokens))
         self.has_chat_template = self._chat is not None
         self.kind = codec.kind if codec else "none"
         if self.adds_bos and self.bos_id is None:
@@ -58,7 +57,7 @@ class Tokenizer:
 
     def sampling_settings(self) -> dict[str, float]:
         """Those that the file recommends, by their names in `generate`, which takes them as its defaults."""
-        return recommended.sampling_settings(self._vocabulary.file)
+        return sampling_settings(self._vocabulary.file)
 
     def encode(self, text: str, special: bool = False, bos: bool | None = None) -> list[int]:
         """The ids of `text`. With `special`, the spelling of a control token becomes that token.
@@ -202,3 +201,21 @@ class Tokenizer:
                 f"{self._vocabulary.file.path} has no chat template: give it plain text, as --raw does"
             )
         return Conversation.checked(template, messages, tools, variables)
+
+
+# No token spans these places: before the space between two words, or after a line break between two lines.
+_LAST_BREAK = re.compile(r"(?s:.*)(?:(?<=\w)(?= \w)|(?<=\S\n)(?=\w))")
+_CONTEXT = 2
+
+
+def ids_in_parts(tokenizer: Tokenizer, chunks: Iterable[str]) -> Iterator[list[int]]:
+    """The ids of the joined `chunks`, a part at a time, so that a long text is never all in memory."""
+    text, known = "", 0  # The text starts with the end of the part before, of which this many ids are known.
+    for chunk in chunks:
+        if found := _LAST_BREAK.match(chunk):
+            text += found[0]
+            yield tokenizer.encode(text)[known:]
+            text, chunk = text[-_CONTEXT:], chunk[found.end() :]
+            known = len(tokenizer.encode(text))
+        text += chunk
+    yield tokenizer.encode(text)[known:]

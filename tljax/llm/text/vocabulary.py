@@ -1,5 +1,7 @@
-"""A file's tokens, and which of them are special."""
+"""What a file says about its tokens: which are special, how to find those in text, and how to sample."""
 
+import re
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -80,3 +82,96 @@ class Vocabulary:
         # Converters write "none" as -1 or 2**32 - 1, and llama.cpp then keeps its default.
         candidates = (self.file.setting(f"{PREFIX}{role}_token_id", int, default), default)
         return next((index for index in candidates if 0 <= index < len(self.tokens)), None)
+
+
+# Put before a character, it stops a control token from starting there. No valid text has a lone surrogate.
+SHIELD = "\ud800"
+_WHITE_SPACE = re.compile(r"\s*", re.ASCII)
+
+
+class Specials:
+    """Finds special tokens in text, and keeps a message's text from spelling one."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._ids = vocabulary.ids
+        self._control = frozenset(vocabulary.control)
+        # Looking up slices by length loads much faster than a pattern of a thousand alternatives compiles.
+        self._texts = frozenset(vocabulary.control + vocabulary.user_defined)
+        self._lengths = sorted({len(text) for text in self._texts}, reverse=True)
+        self._starts = re.compile("|".join({re.escape(text[0]) for text in self._texts}) or "(?!)")
+        self._control_starts = {text[0] for text in self._control}
+        self._stripping = vocabulary.stripping_texts()
+
+    def split(self, text: str, control: bool) -> list[str | int]:
+        """Runs of plain text, and the ids of the special tokens between them, longest match first.
+
+        User-defined tokens always match, as in llama.cpp; control tokens only when asked.
+        """
+        parts: list[str | int] = []
+        done = 0
+        for match in self._starts.finditer(text):
+            at = match.start()
+            if at >= done and (found := self._at(text, at, control and text[at - 1 : at] != SHIELD)):
+                parts += [text[done:at].replace(SHIELD, ""), self._ids[found]]
+                done = at + len(found)
+                if found in self._stripping and (space := _WHITE_SPACE.match(text, done)):
+                    done = space.end()
+        parts.append(text[done:].replace(SHIELD, ""))
+        return [part for part in parts if part != ""]
+
+    def shield(self, text: str) -> str:
+        """Mark every place where a control token could start, whatever a template cuts out or adds after it.
+
+        User-defined tokens such as <think> are left bare, because templates look for them.
+        """
+
+        def marked(match: re.Match[str]) -> str:
+            found = self._at(text, match.start(), control=True)
+            bare = match[0] not in self._control_starts or (found is not None and found not in self._control)
+            return match[0] if bare else SHIELD + match[0]
+
+        return self._starts.sub(marked, text)
+
+    def _at(self, text: str, at: int, control: bool) -> str | None:
+        for length in self._lengths:
+            candidate = text[at : at + length]
+            if candidate in self._texts and (control or candidate not in self._control):
+                return candidate
+        return None
+
+
+_SAMPLING = "general.sampling."
+_SUPPRESSED = "tokenizer.ggml.suppress_tokens"
+_SAMPLING_NAMES: dict[str, tuple[str, type]] = {
+    "temp": ("temp", float),
+    "top_k": ("top_k", int),
+    "top_p": ("top_p", float),
+    "min_p": ("min_p", float),
+    "penalty_repeat": ("repeat_penalty", float),
+    "penalty_last_n": ("repeat_last_n", int),
+}
+# Each switches on a part of llama.cpp's sampler that tljax lacks.
+_UNSUPPORTED_SAMPLING = ("mirostat", "xtc_probability", "sequence")
+
+
+def sampling_settings(file: ModelFile) -> dict[str, float]:
+    """Those that the file recommends, by their names in `generate`."""
+    if ignored := [
+        _SAMPLING + key for key in _UNSUPPORTED_SAMPLING if np.any(file.metadata.get(_SAMPLING + key))
+    ]:
+        warnings.warn(f"{file.path} sets {', '.join(ignored)}, which tljax does not apply", stacklevel=4)
+    settings: dict[str, float] = {
+        name: file.setting(_SAMPLING + key, kind)
+        for key, (name, kind) in _SAMPLING_NAMES.items()
+        if _SAMPLING + key in file.metadata
+    }
+    if "top_k" in settings:  # llama.cpp takes any that is not positive as no limit.
+        settings["top_k"] = max(settings["top_k"], 0)
+    return settings
+
+
+def suppressed_ids(file: ModelFile, vocab_size: int) -> frozenset[int]:
+    ids = np.asarray(file.metadata.get(_SUPPRESSED, ()))
+    if ids.size and (ids.ndim != 1 or ids.dtype.kind not in "iu"):
+        raise ValueError(f"{file.path}: {_SUPPRESSED} should be an array of token ids")
+    return frozenset(index for index in ids.tolist() if 0 <= index < vocab_size)
