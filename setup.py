@@ -10,8 +10,8 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("tljax/native/src")
-# -w, because GCC 12 prints thousands of false warnings about its own AVX-512 header.
-FLAGS = ["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-fno-strict-aliasing", "-pthread", "-w"]
+FLAGS = ["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-fno-strict-aliasing", "-pthread"]
+WARNINGS = ["-Wall", "-Wextra"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 X86_SETS = {
@@ -40,26 +40,31 @@ class BuildLibraries(build_ext):
         super().build_extension(ext)
 
 
-def library(name: str, flags: list[str]) -> Extension:
+def compile_flags(name: str) -> list[str]:
+    """The flags for one instruction set. The scripts that check other builds use them too."""
     jaxlib = Path(importlib.util.find_spec("jaxlib").origin).parent
+    instructions = ({"portable": []} | X86_SETS | ARM_SETS)[name]
+    return [*FLAGS, *WARNINGS, *PLATFORM_FLAGS, *instructions, "-isystem", str(jaxlib / "include")]
+
+
+def library(name: str) -> Extension:
     return Extension(
         f"tljax.native._{name}",
         sources=[(SOURCES / "handlers.cc").as_posix()],
         depends=sorted(path.as_posix() for path in SOURCES.iterdir()),
         include_dirs=[str(SOURCES)],
-        extra_compile_args=[*FLAGS, *PLATFORM_FLAGS, *flags, "-isystem", str(jaxlib / "include")],
+        extra_compile_args=compile_flags(name),
         extra_link_args=["-pthread", *PLATFORM_FLAGS],
         optional=True,
     )
 
 
 if __name__ == "__main__":
-    if (
-        sys.platform == "darwin"
-    ):  # A universal Python would also give each set's flags to the other processor.
+    if sys.platform == "darwin":
+        # A universal Python would also give each set's flags to the other processor.
         os.environ.setdefault("ARCHFLAGS", f"-arch {platform.machine()}")
-    instruction_sets = {"portable": []} | SETS_BY_MACHINE.get(platform.machine(), {})
+    instruction_sets = ["portable", *SETS_BY_MACHINE.get(platform.machine(), {})]
     setup(
-        ext_modules=[library(name, flags) for name, flags in instruction_sets.items()],
+        ext_modules=[library(name) for name in instruction_sets],
         cmdclass={"build_ext": BuildLibraries},
     )

@@ -76,6 +76,14 @@ compile_quickly() {
     fi
 }
 
+# `compile_kernel SET COMPILER [FLAG ...]` compiles the library as setup.py does for an instruction set.
+# The flags that are given come last, and so prevail.
+compile_kernel() {
+    local flags
+    mapfile -t flags < <(python -c 'import setup, sys; print(*setup.compile_flags(sys.argv[1]), sep="\n")' "$1")
+    [ ${#flags[@]} -gt 0 ] && "$2" "${flags[@]}" -fPIC -shared tljax/native/src/handlers.cc "${@:3}"
+}
+
 has_kernel() {
     compgen -G 'tljax/native/_portable*' >/dev/null || ! command -v "${CXX:-c++}" >/dev/null
 }

@@ -207,10 +207,8 @@ def test_results_do_not_depend_on_the_thread_count():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", library.INSTRUCTION_SETS)
+@pytest.mark.parametrize("name", library.runnable_instruction_sets()[:-1])
 def test_narrower_instruction_sets(name):
-    if name not in library.runnable_instruction_sets()[:-1]:
-        pytest.skip(f"{name} is this processor's default, or beyond it")
     here = Path(__file__).parent
     files = (
         __file__,

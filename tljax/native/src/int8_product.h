@@ -36,7 +36,8 @@ __attribute__((noinline)) void add_unpacked(const UnpackedBlock<F> (*w)[2], int 
     ROLLED for (int g = 0; g < kGroups<F>; ++g) {
       if constexpr (kProductsPrefetch<F>) {
         const uintptr_t ahead = uintptr_t(upcoming.start) + (b * kGroups<F> + g) * upcoming.step;
-        UNROLLED for (int i = 0; i < ceil_div(F::kBytes, 8 * kGroups<F>); ++i) {
+        constexpr int kLines = ceil_div(F::kBytes, 8 * kGroups<F>);
+        UNROLLED for (int i = 0; i < kLines; ++i) {
           __builtin_prefetch((const void*)(ahead + 64 * i));
         }
       }

@@ -22,7 +22,7 @@ constexpr int kMostPermuted = 0;
 
 // Each short's entry of such a table.
 template <int kEntries>
-INLINE Words permute_shorts(const uint16_t* table, Words indices) {
+INLINE Words permute_shorts([[maybe_unused]] const uint16_t* table, [[maybe_unused]] Words indices) {
 #if defined(__AVX512BW__)
   if constexpr (kEntries == 64) {
     return Words(_mm512_permutex2var_epi16(load<Register>(table), Register(indices), load<Register>(table + 32)));

@@ -7,7 +7,7 @@ namespace tljax {
 
 // Keeps a running sum in order. Left free, GCC computes every term first and spills them all.
 template <class Vector>
-INLINE void pin(Vector& value) {
+INLINE void pin([[maybe_unused]] Vector& value) {
 #ifndef SIMDE_VERSION  // An emulated vector is no register.
   asm volatile("" : "+v"(value));
 #endif

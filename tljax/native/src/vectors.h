@@ -6,7 +6,14 @@
 #include <utility>
 
 #if defined(__AVX2__)
+// GCC 12 takes the deliberately undefined vectors in its own AVX-512 header for uninitialized ones.
+#pragma GCC diagnostic push
+#if __GNUC__ == 12 && defined(__AVX512F__)
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 #elif defined(__ARM_FEATURE_DOTPROD)
 #define NEON
 #include <arm_neon.h>
