@@ -89,14 +89,17 @@ class Handle:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The size of each axis."""
         return cell_of(self).value.shape
 
     @property
     def dtype(self) -> np.dtype:
+        """float32, int64 or uint8."""
         return cell_of(self).value.dtype
 
     @property
     def requires_grad(self) -> bool:
+        """Whether it is a leaf, or was computed from one on the tape."""
         return cell_of(self).origin is not None
 
     @property

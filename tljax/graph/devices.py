@@ -21,6 +21,7 @@ class Backend:
         return f"{self.device.platform}:{self.device.id}"
 
     def supports(self, op: str) -> bool:
+        """Whether the op of this name may be placed here."""
         return self.ops is None or op in self.ops
 
     def __str__(self) -> str:

@@ -30,6 +30,7 @@ class Tensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """In NumPy's order, which is the reverse of ggml's."""
         return self._abstract.shape
 
     @property
@@ -39,6 +40,7 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
+        """What it takes of a backend's budget."""
         (array,) = jax.tree.leaves(self._abstract)
         return math.prod(array.shape) * array.dtype.itemsize
 
