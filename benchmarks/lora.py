@@ -31,13 +31,13 @@ def _our_step(path: Path, tokens: int, activations: str, remat: bool) -> Step:
     import jax
 
     from tljax import llm
-    from tljax.llm.lora import batches, parallel
-    from tljax.llm.lora.step import Trainer, updated
+    from tljax.llm.lora import batches
+    from tljax.llm.lora.trainer import Trainer, updated
 
     model, _ = llm.load(path, activations)
     ours = Trainer(model, llm.lora.init(model, jax.random.key(0), RANK), jax.devices()[:1], remat)
     batch = batches.Batch(_token_ids(tokens + 1), np.ones((1, tokens + 1), bool))
-    state = parallel.replicate(ours.initial, ours.mesh)
+    state = ours.replicate(ours.initial)
 
     def step() -> None:
         nonlocal state

@@ -13,8 +13,8 @@ from benchmarks import peers
 from benchmarks.timing import Row, interleave, seconds
 from tljax import llm
 from tljax.llm.data.examples import Example
-from tljax.llm.lora import batches, parallel
-from tljax.llm.lora.step import Trainer
+from tljax.llm.lora import batches
+from tljax.llm.lora.trainer import Trainer
 
 WINDOW, BATCH = 256, 2
 
@@ -67,7 +67,7 @@ def mixed_lengths(path: Path) -> Row:
     full = [Example(random.integers(1000, size=WINDOW + 1), np.ones(WINDOW + 1, bool))] * BATCH
     model, _ = llm.load(path, "integer")
     trainer = Trainer(model, llm.lora.init(model, jax.random.key(0)), jax.devices()[:1], False)
-    state = parallel.replicate(trainer.initial, trainer.mesh)
+    state = trainer.replicate(trainer.initial)
 
     def speed(examples: list[Example], steps: int) -> Callable[[], float]:
         """Of the first steps that `finetune` would take."""

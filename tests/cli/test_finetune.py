@@ -1,3 +1,4 @@
+import itertools
 import os
 import signal
 import socket
@@ -55,7 +56,7 @@ def test_train_and_then_use_the_adapter(tmp_path, capsys):
 
 
 def test_a_dry_run_shows_what_is_learned_and_reads_no_weights(tmp_path, monkeypatch, capsys):
-    monkeypatch.delattr(finetune, "Plan")
+    monkeypatch.delattr(finetune, "Run")
     (tmp_path / "d.csv").write_text("id;Day;ISO\n1;3 März;007\n", "utf-8")
     before, command = sorted(tmp_path.iterdir()), ["finetune", "model.gguf", "d.csv", "--dry-run"]
     assert main(command) == 1
@@ -75,14 +76,17 @@ def test_a_sheet_trains_as_its_records_do_and_a_resumed_run_keeps_its_columns(tm
     assert (tmp_path / "a.gguf").read_bytes() == (tmp_path / "b.gguf").read_bytes()
 
 
-@pytest.mark.parametrize("signals", [[signal.SIGINT], [signal.SIGHUP] * 2])
-def test_ctrl_c_or_a_hang_up_saves_a_checkpoint(tmp_path, monkeypatch, capsys, request, signals):
-    def update_and_press(state, gradient, done, rate, update=training.updated):
-        for number in signals if done == 2 else ():
-            signal.raise_signal(number)
-        return update(state, gradient, done, rate)
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_sent_twice_keeps_the_step_that_it_came_in(tmp_path, monkeypatch, capsys, request, number):
+    """`timeout` signals the child, and then its group."""
+    steps = itertools.count(1)
 
-    monkeypatch.setattr(training, "updated", update_and_press)
+    def signalled(*arguments, gradient=training.Trainer.gradient):
+        for _ in range(2 * (next(steps) == 3)):
+            signal.raise_signal(number)
+        return gradient(*arguments)
+
+    monkeypatch.setattr(training.Trainer, "gradient", signalled)
     earlier = signal.signal(signal.SIGHUP, lambda *_: None)  # The tests themselves may run under nohup.
     request.addfinalizer(lambda: signal.signal(signal.SIGHUP, earlier))
     handler = signal.getsignal(signal.SIGINT)
@@ -91,9 +95,36 @@ def test_ctrl_c_or_a_hang_up_saves_a_checkpoint(tmp_path, monkeypatch, capsys, r
     assert read_checkpoint(tmp_path / "a.checkpoint").step == 3
 
 
-def test_python_does_what_the_command_does(tmp_path):
+def test_a_second_ctrl_c_abandons_only_the_step_in_progress(tmp_path, monkeypatch):
+    steps = itertools.count(1)
+
+    def pressed(*arguments, gradient=training.Trainer.gradient):
+        if next(steps) == 3:
+            signal.raise_signal(signal.SIGINT)
+            time.sleep(0.6)
+            signal.raise_signal(signal.SIGINT)
+        return gradient(*arguments)
+
+    monkeypatch.setattr(training.Trainer, "gradient", pressed)
+    assert main(COMMAND) == 130 and read_checkpoint(tmp_path / "a.checkpoint").step == 2
+
+
+def test_another_encoding_is_read_by_a_run_and_by_a_dry_run(tmp_path, capsys):
+    (tmp_path / "d.csv").write_text("prompt,completion\nHello,Łódź\n", "cp1250")
+    command = ["finetune", "model.gguf", "d.csv", "-o", "b.gguf", *FLAGS]
+    assert main([*command, "--dry-run", "--encoding", "cp1250"]) == 0
+    assert "[[Łódź<|im_end|>]]" in capsys.readouterr().out
+    assert main([*command, "--encoding", "cp1250"]) == main([*command, "--resume", "--steps", "7"]) == 0
+
+
+def test_python_does_what_the_command_does(tmp_path, capsys):
     assert main(COMMAND) == 0
+    capsys.readouterr()
     adapter = llm.finetune("model.gguf", RECORDS, "b.gguf", **OPTIONS | {"lr": np.float64(0.01)})
+    said = capsys.readouterr().err
+    assert all(
+        part in said for part in ("12 examples", "holding out 1", "kernel", "held-out", "wrote b.gguf")
+    )
     assert (tmp_path / "b.gguf").read_bytes() == (tmp_path / "a.gguf").read_bytes()
     assert_trees_close(adapter, llm.lora.load("a.gguf", llm.load("model.gguf")[0]), 0)
 
@@ -112,11 +143,11 @@ def test_running_out_of_memory_is_one_line(monkeypatch, capsys):
     [
         ([*COMMAND, "--resume"], "no checkpoint a.checkpoint"),
         ([*COMMAND, "--targets", "attn_norm"], "llama.cpp"),
-        ([*COMMAND, "--lr", "nan"], "learning rate"),
+        ([*COMMAND, "--lr", "nan"], "--lr must be"),
         ([*COMMAND, "--held-out", "12"], "leaves none"),
         ([*COMMAND, "--held-out-data", "absent.jsonl"], "absent.jsonl: No such file"),
         ([*COMMAND, "-o", "model.gguf", "--overwrite"], "is an input"),
-        ([*COMMAND, "-o", "notes.txt"], "exists and is not an adapter"),
+        ([*COMMAND, "-o", "notes.txt"], "exists and is not a GGUF adapter"),
         ([*COMMAND, "-o", "absent/a.gguf"], "no folder absent"),
         ([*COMMAND, "-o", "."], "is a folder"),
         ([*COMMAND, "--processes", "2"], "needs all of"),
@@ -126,7 +157,7 @@ def test_running_out_of_memory_is_one_line(monkeypatch, capsys):
     ],
 )
 def test_mistakes_are_reported_before_the_weights_are_read(tmp_path, monkeypatch, capsys, arguments, cause):
-    monkeypatch.delattr(finetune, "Run")
+    monkeypatch.delattr(training, "read_model")
     monkeypatch.delattr(shared, "read_model")
     (tmp_path / "notes.txt").write_text("keep")
     before = sorted(tmp_path.iterdir())
@@ -171,6 +202,18 @@ def test_a_killed_run_resumes_to_the_same_adapter(tmp_path, start):
     assert curve(read_metrics(tmp_path / "a.metrics.jsonl")) == curve(
         read_metrics(tmp_path / "whole.metrics.jsonl")
     )
+
+
+@pytest.mark.slow
+def test_timeout_keeps_every_step_that_was_taken(tmp_path):
+    command = ["timeout", "1000", sys.executable, "-m", "tljax", *COMMAND, "--steps", "100000"]
+    with subprocess.Popen([*command, "--save-every", "100000"]) as process:
+        try:
+            wait_for_steps(process, tmp_path / "a.metrics.jsonl", 5)
+        finally:
+            process.send_signal(signal.SIGALRM)  # Its time is up.
+    steps = len(curve(read_metrics(tmp_path / "a.metrics.jsonl")))
+    assert process.returncode == 124 and read_checkpoint(tmp_path / "a.checkpoint").step == steps >= 5
 
 
 @pytest.mark.slow

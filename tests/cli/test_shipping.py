@@ -74,7 +74,7 @@ def test_every_adapter_applies():
         ("evaluate model.gguf asked.jsonl --lora a.gguf -o a.gguf", "is an input"),
         ("evaluate model.gguf asked.jsonl --columns prompt=Day", "--columns"),
         ("generate model.gguf -p a --lora absent.gguf --lora a.gguf", "absent.gguf: no such file"),
-        ("export model.gguf a.gguf -o model.gguf", "is not an adapter"),
+        ("export model.gguf a.gguf -o model.gguf", "is an input"),
         ("export model.gguf . -o b.gguf", "adapter_config.json"),
         ("merge model.gguf a.gguf -o asked.jsonl", "is not a GGUF file"),
         ("merge model.gguf model.gguf -o b.gguf", "not a LoRA adapter"),

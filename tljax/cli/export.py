@@ -3,10 +3,11 @@
 import argparse
 
 from tljax.cli.shared import expanded, say
-from tljax.llm import Config
 from tljax.llm.files import open_model
-from tljax.llm.files.adapter import check_replaceable, read_adapter, write_adapter
+from tljax.llm.files.adapter import read_adapter, write_adapter
+from tljax.llm.files.outputs import check_output
 from tljax.llm.files.peft import write_peft
+from tljax.llm.files.settings import read_config
 from tljax.llm.model.low_rank import targets_among
 
 
@@ -21,16 +22,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="OUT",
         help="a folder, or a name ending in .gguf",
     )
+    add("--overwrite", action="store_true", help="replace a trained adapter")
     add("--multimodal", action="store_true", help="for a model that transformers loads with its vision tower")
 
 
 def run(args: argparse.Namespace) -> None:
     file = open_model(args.model)
-    config = Config.from_file(file)
+    kind = "adapter" if args.output.suffix.lower() == ".gguf" else "peft"
+    config = read_config(file)
     targets = targets_among(config, file.tensors)
     adapter = read_adapter(args.adapter, config, targets)
-    if args.output.suffix.lower() == ".gguf":
-        check_replaceable(args.output)
+    check_output(args.output, kind, [file.path, args.adapter], args.overwrite)
+    if kind == "adapter":
         write_adapter(args.output, adapter, config.architecture)
     else:
         write_peft(args.output, adapter, config, targets, args.multimodal)

@@ -7,6 +7,7 @@ import itertools
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,107 +15,91 @@ from typing import Any
 
 import jax
 
-import tljax
 from tljax.cli.shared import add_data_options, at_least, expanded, say, with_flags
-from tljax.llm import Config, Tokenizer, data
+from tljax.llm import Tokenizer, data
 from tljax.llm.files import open_model
-from tljax.llm.lora import parallel
-from tljax.llm.lora.finetuning import reporting
-from tljax.llm.lora.options import LEAST_COUNTS, SCHEDULES, Options
-from tljax.llm.lora.plan import Plan
+from tljax.llm.files.settings import read_config
+from tljax.llm.lora.options import Options
 from tljax.llm.lora.run import Run
-from tljax.quant.matmul import ACTIVATIONS
 
-_DEFAULTS = dataclasses.asdict(Options())
 _SHOWN_EXAMPLES = 3
+_SAME_SIGNAL_SECONDS = 0.5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-
-    def option(name: str, help: str, to: Any = parser, **how: Any) -> None:
-        """A field of Options. It stays None unless given, so that a resumed run can keep its own value."""
-        default = _DEFAULTS[name.replace("-", "_")]
-        shown = "" if default is None or isinstance(default, tuple) else f" ({default})"
-        to.add_argument(f"--{name}", help=help + shown, **how)
-
-    def count(name: str, help: str, to: Any = parser) -> None:
-        option(name, help, to, type=at_least(LEAST_COUNTS.get(name.replace("-", "_"), 1)), metavar="N")
-
     add_data_options(parser)
     add("-o", "--output", type=expanded, metavar="ADAPTER.gguf", help="the adapter to write")
     add("--dry-run", action="store_true", help="show the counts and what would be learned, and stop")
-    parser.set_defaults(usage_error=parser.error)
-    start, length, held_out = (parser.add_mutually_exclusive_group() for _ in range(3))
-    start.add_argument(
-        "--resume", action="store_true", help="continue from the checkpoint beside the adapter"
+    add("--resume", action="store_true", help="continue from the checkpoint beside the adapter")
+    add(
+        "--overwrite",
+        action="store_true",
+        help="replace a trained adapter and, without --resume, its checkpoint",
     )
-    start.add_argument("--overwrite", action="store_true", help="start again although there is a checkpoint")
-    count("steps", "optimizer steps in all", to=length)
-    count("epochs", "passes over the data, without --steps", to=length)
-    count("rank", "the rank of each update")
-    option("alpha", "updates are scaled by alpha / rank (twice the rank)", type=float)
-    option("targets", "matrices to adapt (all linear layers)", type=_names, metavar="attn_q,attn_v")
-    option("lr", "Adam's learning rate", type=float)
-    count("warmup", "steps in which the rate rises")
-    option("schedule", "how the rate falls after that", choices=SCHEDULES)
-    option("beta", "for chosen and rejected pairs: how near DPO stays to the model (0.1)", type=float)
-    count("batch-size", "examples at a time, over all devices")
-    count("accumulate", "batches in a step")
-    count("max-length", "tokens kept of an example")
-    count("held-out", "examples kept out of training (5%%, at most 32)", to=held_out)
-    held_out.add_argument(
-        "--held-out-data", type=expanded, metavar="FILE", help="a file to use instead of those"
-    )
-    count("eval-every", "steps between held-out losses")
-    count("save-every", "steps between checkpoints")
-    count("seed", "decides the first adapter and the order of examples")
-    option("remat", "compute layers twice to save memory (when large)", action=argparse.BooleanOptionalAction)
-    option(
-        "activations",
-        "by default integer on a CPU, which is the fastest, and f32 elsewhere",
-        choices=ACTIVATIONS,
-    )
+    for option in dataclasses.fields(Options):
+        if option.name not in ("columns", "encoding"):  # These came with the data.
+            add(f"--{option.name.replace('_', '-')}", **_flag(**option.metadata))
+    add("--held-out-data", type=expanded, metavar="FILE", help="validation data, in place of --held-out")
     add("--coordinator", metavar="HOST:PORT", help="where process 0 of a run on several hosts listens")
     add("--processes", type=at_least(1), metavar="N", help="how many take part")
     add("--process-id", type=at_least(0), metavar="I", help="which of them this is, from 0")
+    parser.set_defaults(usage_error=parser.error)
+
+
+def _flag(type: type, help: str, least: int, choices: Any) -> dict[str, Any]:
+    """A flag has no default of its own, so that a resumed run can keep its value."""
+    by_type: dict[Any, dict[str, Any]] = {
+        int: {"type": at_least(least), "metavar": "N"},
+        float: {"type": float},
+        str: {"choices": choices},
+        bool: {"action": argparse.BooleanOptionalAction},
+        tuple: {"type": lambda text: text.replace(",", " ").split(), "metavar": "NAME,NAME"},
+    }
+    return by_type[type] | {"help": help.replace("%", "%%")}
 
 
 def run(args: argparse.Namespace) -> None:
     cluster = (args.coordinator, args.processes, args.process_id)
     if 0 < cluster.count(None) < len(cluster):
         raise ValueError("a run on several hosts needs all of --coordinator, --processes and --process-id")
-    tell = _ignore if args.process_id else lambda line: say(with_flags(line))
-    chosen = {name: value for name, value in vars(args).items() if name in _DEFAULTS and value is not None}
-    how = {name: getattr(args, name) for name in ("held_out_data", "resume", "overwrite")}
-    if args.output is None and not args.dry_run:
-        args.usage_error("the following arguments are required: -o/--output")
+    given = {option.name: getattr(args, option.name) for option in dataclasses.fields(Options)}
     if args.dry_run:
-        _show(args.model, [args.data, *filter(None, [args.held_out_data])], Options(**chosen))
-        return
-    plan = Plan(args.model, args.data, args.output, chosen, say=tell, **how)
-    tell(f"training on {len(plan.examples):,} examples, holding out {len(plan.held_out):,}")
-    if args.coordinator is not None:
-        say(f"waiting for all {args.processes} processes to reach {args.coordinator}")
-        parallel.connect(*cluster)
-    devices = jax.devices()
-    training = Run(plan, devices)
-    tell(
-        f"kernel: {tljax.kernel_name()}, {training.options.activations} activations, devices: {len(devices)}"
+        return _show(args.model, [args.data, *filter(None, [args.held_out_data])], Options().changed(given))
+    if args.output is None:
+        args.usage_error("the following arguments are required: -o/--output")
+    tell = (lambda line: None) if args.process_id else lambda line: say(with_flags(line))
+    training = Run(
+        args.model, args.data, args.output, given, args.held_out_data, args.resume, args.overwrite, tell
     )
+    if args.coordinator is not None:
+        _connect(*cluster)
     try:
-        with _noting_signals() as interrupted, reporting(plan, not args.process_id, sys.stdout) as report:
-            training.train(report, interrupted)
-    except KeyboardInterrupt:
-        tell(f"saved step {training.good_step:,} in {plan.outputs.checkpoint}; continue with --resume")
-        raise
+        with _noting_signals() as interrupted:
+            training.train(jax.devices(), sys.stdout, interrupted)
     except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" in str(error):
-            raise MemoryError("out of memory: lower --batch-size or --max-length, or pass --remat") from error
-        if args.coordinator is not None:
-            raise ConnectionError(f"the run stopped at step {training.good_step:,}: {error}") from error
-        raise
-    tell(f"wrote {plan.outputs.adapter}, with metrics in {plan.outputs.metrics}")
+        if args.coordinator is None:
+            raise
+        raise ConnectionError(f"the run stopped at step {training.step:,}: {error}") from error
+
+
+def _connect(coordinator: str, processes: int, process_id: int) -> None:
+    """Join the other processes of a run. Nothing may have used a device yet."""
+    host, _, port = coordinator.rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 65536:
+        raise ValueError(f"the coordinator should be HOST:PORT, got {coordinator!r}")
+    if process_id >= processes:
+        raise ValueError(f"the process id must be from 0 to {processes - 1}, got {process_id}")
+    say(f"waiting for all {processes} processes to reach {coordinator}")
+    # JAX would listen on every interface, which a run on one host has no need of.
+    local = host in ("localhost", "[::1]") or host.startswith("127.")
+    jax.distributed.initialize(
+        coordinator,
+        processes,
+        process_id,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=coordinator if local else None,
+    )
 
 
 def _show(model: str, paths: list[Path], options: Options) -> None:
@@ -122,8 +107,11 @@ def _show(model: str, paths: list[Path], options: Options) -> None:
         path.stat()  # A misspelt name should not wait for a download.
     file = open_model(model)
     tokenizer = Tokenizer.from_file(file)
-    max_length = min(options.max_length, Config.from_file(file).context_length)
-    datasets = [data.read(path, tokenizer, max_length, options.columns) for path in paths]
+    context, encoding = read_config(file).context_length, options.encoding
+    datasets = [
+        data.read(path, tokenizer, options.max_length, options.columns, context=context, encoding=encoding)
+        for path in paths
+    ]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack the data's characters.
     for dataset in datasets:
@@ -146,24 +134,17 @@ def _marked(tokenizer: Tokenizer, example: data.Example) -> str:
     return "".join(parts) + stream.flush()
 
 
-def _names(text: str) -> tuple[str, ...]:
-    return tuple(text.replace(",", " ").split())
-
-
-def _ignore(_: object) -> None:
-    """Only the first process speaks."""
-
-
 @contextmanager
 def _noting_signals() -> Iterator[Callable[[], bool]]:
-    """Tells whether a signal to stop came, so that processes stop together. A second stops at once."""
-    noted, hang_up = threading.Event(), getattr(signal, "SIGHUP", None)
+    """Tells whether a signal to stop came, so that the step is finished and processes stop together."""
+    noted: list[float] = []
+    hang_up = getattr(signal, "SIGHUP", None)
 
     def note(number: int, _: object) -> None:
-        # A terminal that closes may send two hang-ups, and the second must not cut the checkpoint short.
-        if noted.is_set() and number != hang_up:
+        # `timeout` and a closing terminal send their signal twice. Only a second Ctrl-C abandons the step.
+        if noted and number == signal.SIGINT and time.monotonic() - noted[0] > _SAME_SIGNAL_SECONDS:
             raise KeyboardInterrupt
-        noted.set()
+        noted.append(time.monotonic())
 
     numbers = [signal.SIGINT, signal.SIGTERM]
     if hang_up and signal.getsignal(hang_up) != signal.SIG_IGN:  # nohup means to go on.
@@ -172,7 +153,7 @@ def _noting_signals() -> Iterator[Callable[[], bool]]:
         numbers.clear()
     earlier = {number: signal.signal(number, note) for number in numbers}
     try:
-        yield noted.is_set
+        yield lambda: bool(noted)
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler or signal.SIG_DFL)

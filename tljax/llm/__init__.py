@@ -9,7 +9,7 @@ from tljax.llm.evaluation import perplexity
 from tljax.llm.files.control_vector import load_control_vector, save_control_vector
 from tljax.llm.files.loading import load
 from tljax.llm.generation import Chat, Completion, generate, stream
-from tljax.llm.lora.finetuning import finetune
+from tljax.llm.lora.run import finetune
 from tljax.llm.model.cache import Cache
 from tljax.llm.model.config import Config
 from tljax.llm.model.low_rank import LowRank

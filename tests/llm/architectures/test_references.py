@@ -13,14 +13,12 @@ from tests.llm.architectures import originals
 from tests.llm.architectures.seeded import STORED_PART, TOKENS, stored
 from tests.llm.architectures.variants import VARIANTS
 from tests.llm.llama_reports import reported
-from tests.llm.lora.runs import write_lines
+from tests.llm.lora.runs import train, write_lines
 from tests.llm.text.samples import generated_texts
 from tests.quant.reference import normal, relative_error
 from tljax import llm
 from tljax.llm.compress.mixes import MIXES, tensor_types
 from tljax.llm.files import open_model, write_gguf
-from tljax.llm.lora.plan import Plan
-from tljax.llm.lora.run import Run
 from tljax.llm.model.transformer import targets_of
 
 pytestmark = pytest.mark.reference
@@ -113,7 +111,7 @@ def test_a_quantized_file_and_its_adapter_give_llama_cpp_s_perplexity(variant, l
     options = {"rank": 4, "lr": 0.02, "steps": 6, "max_length": 128, "held_out": 0, "batch_size": 2}
     if variant.name.endswith("narrow"):  # every matrix of the layers, experts and routers too
         options["targets"] = tuple(name for name in targets_of(model) if name.startswith("blk."))
-    Run(Plan(path, data, adapter, options), jax.devices()[:1]).train(lambda _: None, lambda: False)
+    train(path, data, adapter, defaults={}, **options)
 
     command = [
         llama_cpp("llama-perplexity"),

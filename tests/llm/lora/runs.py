@@ -1,13 +1,13 @@
 """A tiny model and data set that most fine-tuning tests share, so that they share compiles too."""
 
 import json
+import sys
 
 import jax
 import numpy as np
 
 from tests.llm.tiny_models import write_tiny_model
 from tljax.llm import LowRank
-from tljax.llm.lora.plan import Plan
 from tljax.llm.lora.run import Run
 from tljax.llm.model.transformer import targets_of
 
@@ -37,11 +37,18 @@ def write_inputs(folder, **model_options):
     return model, write_lines(folder / "data.jsonl", RECORDS)
 
 
-def train(model, data, output, devices=1, resume=False, interrupted=lambda: False, **options):
+def planned(
+    model, data, output, resume=False, overwrite=False, held_out_data=None, defaults=OPTIONS, **options
+):
+    options = options if resume else defaults | options
+    return Run(model, data, output, options, held_out_data, resume, overwrite, say=lambda _: None)
+
+
+def train(*files, devices=1, interrupted=lambda: False, **options):
     """Run in this process, and return the lines of the metrics file."""
-    plan = Plan(model, data, output, options if resume else OPTIONS | options, resume=resume)
-    Run(plan, jax.devices()[:devices]).train(lambda _: None, interrupted)
-    return read_metrics(plan.outputs.metrics)
+    run = planned(*files, **options)
+    run.train(jax.devices()[:devices], sys.stdout, interrupted)
+    return read_metrics(run.metrics)
 
 
 def read_metrics(path):

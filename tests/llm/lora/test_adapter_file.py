@@ -89,6 +89,6 @@ def test_norms_are_skipped_with_a_warning(model, tmp_path):
     adapter, path = random_adapter(model), tmp_path / "a.gguf"
     lora.save(path, adapter, model)
     file, norm = read_gguf(path), Tensor.from_array("blk.0.attn_norm.weight", np.ones(64, np.float32))
-    write_gguf(path, file.metadata, [*file.tensors.values(), norm])
+    write_gguf(path := path.with_name("b.gguf"), file.metadata, [*file.tensors.values(), norm])
     with pytest.warns(UserWarning, match=r"skipped .*blk\.0\.attn_norm"):
         assert_trees_close(lora.load(path, model), adapter, 0)

@@ -16,6 +16,20 @@ def test_buckets_are_few_and_only_where_they_save_work():
     assert len(batches.choose_buckets(examples_of([2**n for n in range(1, 12)]), 2048)) == 3
 
 
+def test_a_step_is_split_by_a_budget_of_tokens_into_few_shapes():
+    lengths = [20] * 5000 + [100] * 500 + list(range(600, 30_000, 700))
+    examples = examples_of(lengths)
+    buckets = batches.refined(batches.choose_buckets(examples, 32_768), examples, 32_768)
+    for devices in (1, 2):
+        split = list(batches.padded(examples[::-1], buckets, 4, devices))
+        assert sum(batch.mask.sum() for batch in split) == sum(lengths)
+        assert len({batch.tokens.shape for batch in split}) <= 9
+        for batch in split:
+            rows, length = batch.tokens[:, 1:].shape
+            assert rows == devices or rows * length <= 4 * 512
+            assert all(length <= max(2 * own + 32, 512) for own in batch.mask.sum(1) if own)
+
+
 def test_each_epoch_has_every_example_once_and_can_be_entered_anywhere():
     examples = examples_of([5, 40] * 5)
 

@@ -2,6 +2,7 @@ import inspect
 import itertools
 import json
 import shutil
+import sys
 from dataclasses import fields, replace
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from tests.llm.lora.runs import (
     RECORDS,
     assert_trees_close,
     curve,
+    planned,
     read_metrics,
     train,
     write_inputs,
@@ -23,12 +25,10 @@ from tests.llm.lora.runs import (
 from tljax import llm
 from tljax.llm import lora
 from tljax.llm.files import read_gguf, write_gguf
-from tljax.llm.lora import batches, parallel
+from tljax.llm.lora import batches
 from tljax.llm.lora.checkpoint import read_checkpoint
 from tljax.llm.lora.options import Options
-from tljax.llm.lora.plan import Plan
-from tljax.llm.lora.run import Run
-from tljax.llm.lora.step import Trainer, summed_loss
+from tljax.llm.lora.trainer import Trainer
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +60,7 @@ def test_the_default_is_integer_and_a_resumed_run_keeps_its_mode(inputs, unbroke
 
 
 def test_the_loop_is_optax_on_the_public_loss(inputs, model, unbroken, tmp_path):
-    plan = Plan(*inputs, tmp_path / "a.gguf", OPTIONS)
+    plan = planned(*inputs, tmp_path / "a.gguf")
     adapter = lora.init(model, jax.random.key(0), OPTIONS["rank"], targets=OPTIONS["targets"])
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(OPTIONS["lr"]))
 
@@ -86,11 +86,9 @@ def test_two_devices_and_accumulation_give_one_device_s_curve(inputs, tmp_path, 
 def test_devices_exchange_nothing_but_the_sum(model):
     adapter = lora.init(model, jax.random.key(0), OPTIONS["rank"], targets=OPTIONS["targets"])
     trainer = Trainer(model, adapter, jax.devices(), None)
-    rows = parallel.split_rows(
-        batches.Batch(np.zeros((4, 33), np.int32), np.ones((4, 33), bool)), trainer.mesh
-    )
-    parameters = parallel.replicate(trainer.initial.parameters, trainer.mesh)
-    text = summed_loss.lower(trainer.layout, True, parameters, trainer.model, rows).compile().as_text()
+    batch = batches.Batch(np.zeros((4, 33), np.int32), np.ones((4, 33), bool))
+    trainer.gradient(trainer.replicate(trainer.initial), [batch])
+    (text,) = (program.as_text() for program in trainer._programs.values())
     assert 1 <= text.count(" all-reduce(") <= 2
     assert not any(name in text for name in ("all-gather", "all-to-all", "collective-permute"))
 
@@ -139,29 +137,30 @@ def test_a_nan_keeps_the_last_good_checkpoint(inputs, output, steps):
 )
 def test_resuming_with_other_options_is_refused(inputs, output, options, cause):
     with pytest.raises(ValueError, match=cause):
-        Plan(*inputs, output, options, resume=True)
+        planned(*inputs, output, resume=True, **options)
 
 
 def test_resuming_goes_by_contents_and_not_by_names(inputs, output, tmp_path):
     sibling, data = write_inputs(tmp_path, tied=False, seed=1)
     with pytest.raises(ValueError, match="the model is not the same"):
-        Plan(sibling, data, output, {}, resume=True)
+        planned(sibling, data, output, resume=True)
     with pytest.raises(ValueError, match="the data is not the same"):
-        Plan(inputs[0], write_lines(data, RECORDS[::-1]), output, {}, resume=True)
+        planned(inputs[0], write_lines(data, RECORDS[::-1]), output, resume=True)
     data.write_text(json.dumps(RECORDS, indent=1), encoding="utf-16")
-    assert Plan(shutil.copy(inputs[0], sibling), data, output, {}, resume=True).first_step == 6
+    assert planned(shutil.copy(inputs[0], sibling), data, output, resume=True).step == 6
 
 
 def test_bad_checkpoints(inputs, output):
     path = output.with_suffix(".checkpoint")
     whole, file = path.read_bytes(), read_gguf(path)
-    write_gguf(path, file.metadata | {"tljax.checkpoint.version": 3}, file.tensors)
+    write_gguf(path.with_name("b"), file.metadata | {"tljax.checkpoint.version": 4}, file.tensors)
+    path.with_name("b").replace(path)
     with pytest.raises(ValueError, match="update tljax"):
-        Plan(*inputs, output, {}, resume=True)
+        planned(*inputs, output, resume=True)
     for damaged in (whole[:-100], whole[:-100] + b"x" * 100, output.read_bytes()):
         path.write_bytes(damaged)
         with pytest.raises(ValueError, match="damaged"):
-            Plan(*inputs, output, {}, resume=True)
+            planned(*inputs, output, resume=True)
 
 
 def test_files_of_version_1_still_open(tmp_path):
@@ -183,29 +182,30 @@ def test_files_of_version_1_still_open(tmp_path):
 @pytest.mark.parametrize(
     ("schedule", "reference"),
     [
-        ("constant", optax.constant_schedule(0.1)),
-        ("linear", optax.linear_schedule(0.1, 0, 8)),
-        ("cosine", optax.cosine_decay_schedule(0.1, 8)),
+        ("constant", lambda done: 0.1),
+        ("linear", lambda done: 0.1 * (1 - done / 8)),
+        ("cosine", lambda done: 0.05 * (1 + np.cos(np.pi * done / 8))),
     ],
 )
 def test_schedules(schedule, reference):
-    rates = [Options(lr=0.1, warmup=2, schedule=schedule).rate_at(done, 10) for done in range(10)]
+    rates = list(map(Options(lr=0.1, warmup=2, schedule=schedule).rates(10), range(10)))
     np.testing.assert_allclose(rates, [0.05, 0.1, *map(reference, range(8))], rtol=1e-5)
 
 
 def test_a_second_run_on_one_output_is_refused(inputs, unbroken, tmp_path):
     output = tmp_path / "a.gguf"
-    first, second = (Run(Plan(*inputs, output, OPTIONS), jax.devices()[:1]) for _ in range(2))
+    first, second = (planned(*inputs, output) for _ in range(2))
 
-    def meanwhile(_):
+    def meanwhile():
         with pytest.raises(ValueError, match="another run is writing"):
-            second.train(print, lambda: False)
+            second.train(jax.devices()[:1], sys.stdout)
         with pytest.raises(ValueError, match="another run is writing"):
-            Plan(*inputs, output, OPTIONS, overwrite=True)
+            train(*inputs, output, overwrite=True)
+        return False
 
-    first.train(meanwhile, lambda: False)
+    first.train(jax.devices()[:1], sys.stdout, meanwhile)
     with pytest.raises(ValueError, match="another run wrote"):
-        second.train(print, lambda: False)
+        second.train(jax.devices()[:1], sys.stdout)
     assert output.read_bytes() == (unbroken[0] / "a.gguf").read_bytes()
     assert curve(read_metrics(tmp_path / "a.metrics.jsonl")) == curve(unbroken[1])
 
@@ -247,3 +247,73 @@ def test_finetune_names_its_own_arguments(inputs, tmp_path, options, cause):
 
 def test_finetune_takes_every_option():
     assert {field.name for field in fields(Options)} <= inspect.signature(llm.finetune).parameters.keys()
+    assert "    lr: Adam's learning rate (default: 0.0002)." in llm.finetune.__doc__
+    with pytest.raises(TypeError, match="no training option 'learning_rate'"):
+        llm.finetune("model.gguf", RECORDS, "a.gguf", learning_rate=1)
+
+
+def test_a_run_replaces_no_adapter_but_its_own(inputs, model, output):
+    lora.save(output, lora.init(model, jax.random.key(1)), model)
+    other = output.read_bytes()
+    with pytest.raises(ValueError, match=r"is a trained adapter.*`overwrite`"):
+        train(*inputs, output, resume=True, steps=7)
+    with pytest.raises(KeyboardInterrupt):
+        train(*inputs, output, overwrite=True, interrupted=lambda: True)
+    assert output.read_bytes() == other
+    train(*inputs, output, resume=True)
+    assert output.read_bytes() != other
+
+
+@pytest.mark.parametrize("held_out", [None, 0])
+def test_a_run_that_diverges_fails_and_goes_back_to_a_sound_state(inputs, tmp_path, held_out):
+    output = tmp_path / "a.gguf"
+    train(*inputs, output, held_out=held_out, targets=("output",))
+    written, state = output.read_bytes(), read_checkpoint(tmp_path / "a.checkpoint").state
+    with pytest.raises(FloatingPointError, match=r"diverged: .*loss went from .* of step 6: give an `lr`"):
+        train(*inputs, output, resume=True, steps=9, lr=10, save_every=1)
+    assert output.read_bytes() == written
+    np.testing.assert_array_equal(read_checkpoint(tmp_path / "a.checkpoint").state, state)
+    losses = curve(train(*inputs, output, resume=True, steps=12, lr=0.01))
+    assert len(losses) == 12 and losses[-1] < losses[0]
+
+
+def test_a_long_run_stops_soon_after_it_diverges(inputs, tmp_path, monkeypatch):
+    monkeypatch.setattr(lora.run, "_STEPS_TO_RECOVER", 2)
+    with pytest.raises(FloatingPointError, match="by step 4;"):
+        train(*inputs, tmp_path / "a.gguf", steps=50, lr=10, eval_every=2, targets=("output",))
+    assert not (tmp_path / "a.gguf").exists()
+
+
+def test_overfitting_fails_only_when_it_ruins_the_model(inputs, tmp_path):
+    unlike = {"held_out_data": [{"prompt": "Hello", "completion": "zq7 #Kx of and"}], "targets": ("output",)}
+    before, after = curve(train(*inputs, tmp_path / "mild.gguf", steps=30, **unlike), "held_out_loss")
+    assert after > before + 1
+    with pytest.raises(FloatingPointError, match=r"held-out loss went from .* fewer `steps`"):
+        train(*inputs, tmp_path / "a.gguf", steps=60, lr=0.1, **unlike)
+    assert (tmp_path / "a.gguf").exists() and read_checkpoint(tmp_path / "a.checkpoint").step == 60
+
+
+def test_long_records_are_kept_whole_and_a_split_step_has_the_unsplit_gradient(tmp_path):
+    path, _ = write_inputs(tmp_path, tied=False, context_length=2048)
+    records = [*RECORDS[:3], {"prompt": "Hello", "completion": "x" * 1100}]
+    model, tokenizer = llm.load(path)
+    examples = llm.data.read(records, tokenizer)
+    first, _, _, second = (line for line in train(path, records, tmp_path / "a.gguf", steps=4))
+    assert first["tokens"] == sum(len(example.tokens) for example in examples) > 1100
+
+    def whole(part):
+        return np.array([np.pad(own[part], (0, 1200 - len(own.tokens))) for own in examples])
+
+    train(path, records, tmp_path / "b.gguf", steps=3)
+    adapter = lora.load(tmp_path / "b.gguf", model)
+    loss, gradient = jax.jit(jax.value_and_grad(lora.loss))(adapter, model, whole(0), whole(1))
+    norm = np.linalg.norm(np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(gradient)]))
+    np.testing.assert_allclose([second["loss"], second["gradient_norm"]], [loss, norm], rtol=1e-4)
+
+    with pytest.raises(ValueError, match=r"record 1: .*2,048.*`max_length`"):
+        planned(path, [{"text": "x" * 2100}], tmp_path / "c.gguf")
+
+
+def test_a_quiet_caller_is_still_told_of_truncation(inputs, tmp_path):
+    with pytest.warns(UserWarning, match="truncated to 32"):
+        lora.run.Run(inputs[0], [*RECORDS, {"text": "x" * 99}], tmp_path / "a.gguf", {"max_length": 32})

@@ -23,7 +23,10 @@ _FACTOR_NAME = re.compile(r"(.+)\.weight\.lora_[ab]")
 
 
 def save(path: str | os.PathLike[str], adapter: Adapter, model: Model) -> None:
-    """Write an adapter for `model` as a GGUF file, which appears only when it is whole."""
+    """Write an adapter for `model` as a GGUF file, which appears only when it is whole.
+
+    It replaces an earlier adapter at `path`, as a training loop needs, and refuses any other kind of file.
+    """
     check_adapter(adapter, targets_of(model))
     write_adapter(Path(path).expanduser(), adapter, model.config.architecture)
 
@@ -74,18 +77,6 @@ def read_adapter(path: str | os.PathLike[str], config: Config, targets: Targets)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
     return adapter
-
-
-def check_replaceable(path: Path) -> None:
-    """An adapter may be written over nothing but another one."""
-    try:
-        is_free = (
-            not path.exists() or (path.is_file() and not path.stat().st_size) or is_adapter(read_gguf(path))
-        )
-    except ValueError:
-        is_free = False
-    if not is_free:
-        raise ValueError(f"{path} exists and is not an adapter: choose another name")
 
 
 def is_adapter(file: ModelFile) -> bool:

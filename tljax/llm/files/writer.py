@@ -3,13 +3,13 @@
 import os
 import struct
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tljax.llm.files.disk import Span
 from tljax.llm.files.model_file import Tensor
-from tljax.llm.files.outputs import replacing
+from tljax.llm.files.outputs import check_output, gguf_kind, replacing
 from tljax.llm.files.reader import (
     ARRAY,
     DEFAULT_ALIGNMENT,
@@ -33,14 +33,17 @@ def write_gguf(
     """Write a version 3 GGUF, calling each tensor's `read` in turn, so that one is in memory at a time.
 
     NumPy values keep their type. An `int` is written as uint32 where it fits, a `float` as float32, and a
-    list of integers as int32. The file appears under its name only when it is whole.
+    list of integers as int32. The file appears under its name only when it is whole. It never replaces a
+    file that `tensors` are read from, or one of another kind, such as an adapter with a model.
     """
     listed = list(tensors.values() if isinstance(tensors, Mapping) else tensors)
     alignment = int(metadata.get("general.alignment", DEFAULT_ALIGNMENT))
     if alignment < 1:
         raise ValueError(f"general.alignment must be positive, got {alignment}")
     head = _header(metadata, listed, alignment)
-    with replacing(Path(path)) as stream:
+    sources = {tensor.read.path for tensor in listed if isinstance(tensor.read, Span)}
+    check_output(path, gguf_kind(metadata), sources)
+    with replacing(path) as stream:
         stream.write(head)
         stream.write(bytes(padding(len(head), alignment)))
         for tensor in listed:

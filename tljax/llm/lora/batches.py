@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tljax.llm.data.examples import Example, Pair
+from tljax.llm.data import Example, Pair
 
 Item = Example | Pair
 
@@ -15,12 +15,14 @@ _MOST_BUCKETS = 3
 _MULTIPLE = 16
 # A bucket costs a compile, so it has to spare this share of the work.
 _LEAST_SAVING = 0.15
+# A batch's budget of tokens is this many for each of its rows, so longer examples go in fewer rows.
+_TOKENS_PER_ROW = 512
 
 
 class Batch(NamedTuple):
-    tokens: (
-        np.ndarray
-    )  # [rows, bucket + 1], since the last token is only a label; for pairs [rows, 2, bucket + 1]
+    """Arrays [rows, bucket + 1], since the last token is only a label, or [rows, 2, bucket + 1] for pairs."""
+
+    tokens: np.ndarray
     mask: np.ndarray
 
     @property
@@ -39,9 +41,11 @@ def length_of(item: Item) -> int:
 
 
 def choose_buckets(examples: Sequence[Item], longest: int) -> list[int]:
-    """Ascending counts of input tokens, at most `longest`, of which the last fits every example."""
-    inputs = np.array([length_of(example) - 1 for example in examples])
-    sizes, counts = np.unique(np.minimum(-(-inputs // _MULTIPLE) * _MULTIPLE, longest), return_counts=True)
+    """Ascending counts of input tokens, at most `longest`, of which the last fits every example.
+
+    The order of the examples depends on these, so a change here would alter runs that are resumed.
+    """
+    sizes, counts = np.unique(_sizes(examples, longest), return_counts=True)
 
     def work(buckets: list[int]) -> int:
         return int(np.take(buckets, np.searchsorted(buckets, sizes)) @ counts)
@@ -52,6 +56,15 @@ def choose_buckets(examples: Sequence[Item], longest: int) -> list[int]:
         if work(finer) > (1 - _LEAST_SAVING) * work(buckets):
             break
         buckets = finer
+    return buckets
+
+
+def refined(buckets: list[int], examples: Sequence[Item], longest: int) -> list[int]:
+    """With more buckets, so that padding past 512 tokens never doubles an example. They grow as a log."""
+    buckets = list(buckets)
+    for size in np.unique(_sizes(examples, longest))[::-1].tolist():
+        if buckets[bisect.bisect_left(buckets, size)] > max(2 * size, _TOKENS_PER_ROW):
+            bisect.insort(buckets, size)
     return buckets
 
 
@@ -82,16 +95,33 @@ def step_order(
 
 
 def padded(examples: Sequence[Item], buckets: list[int], size: int, devices: int) -> Iterator[Batch]:
-    """Batches of `size` examples, with empty rows added so that every device gets as many."""
-    for start in range(0, len(examples), size):
-        part = examples[start : start + size]
-        length = 1 + max(_bucket(buckets, example) for example in part)
-        tokens = np.zeros((size + -size % devices, len(sides_of(part[0])), length), np.int32)
-        mask = np.zeros(tokens.shape, bool)
-        for row, item in enumerate(part):
-            for side, (ids, learned) in enumerate(sides_of(item)):
-                tokens[row, side, : len(ids)], mask[row, side, : len(ids)] = ids, learned
-        yield Batch(tokens, mask) if isinstance(part[0], Pair) else Batch(tokens[:, 0], mask[:, 0])
+    """Batches of `size` short examples, or of fewer long ones. Each bucket has one shape, and one program."""
+
+    def tier(example: Item) -> int:
+        return max(_bucket(buckets, example), _TOKENS_PER_ROW)
+
+    for length, group in itertools.groupby(sorted(examples, key=tier), tier):
+        alike, per_device = list(group), -(-size // devices)
+        parts = -(-per_device // max(per_device * _TOKENS_PER_ROW // length, 1))
+        rows = -(-per_device // parts) * devices
+        for start in range(0, len(alike), min(rows, size)):
+            yield _batch(alike[start : start + min(rows, size)], buckets, rows)
+
+
+def _batch(examples: Sequence[Item], buckets: list[int], rows: int) -> Batch:
+    length = 1 + max(_bucket(buckets, example) for example in examples)
+    tokens = np.zeros((rows, len(sides_of(examples[0])), length), np.int32)
+    mask = np.zeros(tokens.shape, bool)
+    for row, item in enumerate(examples):
+        for side, example in enumerate(sides_of(item)):
+            part = row, side, slice(len(example.tokens))
+            tokens[part], mask[part] = example.tokens, example.mask
+    return Batch(tokens, mask) if isinstance(examples[0], Pair) else Batch(tokens[:, 0], mask[:, 0])
+
+
+def _sizes(examples: Sequence[Item], longest: int) -> np.ndarray:
+    inputs = np.array([length_of(example) - 1 for example in examples])
+    return np.minimum(-(-inputs // _MULTIPLE) * _MULTIPLE, longest)
 
 
 def _bucket(buckets: list[int], example: Item) -> int:
