@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import warnings
 
 from tljax._extras import require
 from tljax.cli.shared import (
@@ -15,27 +16,15 @@ from tljax.cli.shared import (
     with_flags,
 )
 from tljax.llm import data
-from tljax.llm.answering import MAX_LENGTH, Evaluation, answer_each
-from tljax.llm.files.disk import writing_to
+from tljax.llm.answering import UNSCORED, Evaluation, answer_each
+from tljax.llm.files.outputs import check_output, replacing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_data_options(parser)
-    add(
-        "-o",
-        "--output",
-        type=expanded,
-        metavar="ANSWERS.jsonl",
-        help="a file for each example's answer and loss",
-    )
-    add(
-        "--max-length",
-        type=at_least(2),
-        default=MAX_LENGTH,
-        metavar="N",
-        help="tokens kept of an example (%(default)s)",
-    )
+    add("-o", "--output", type=expanded, metavar="ANSWERS.jsonl", help="each example's answer and loss")
+    add("--max-length", type=at_least(2), metavar="N", help="truncate records to N tokens (keep them whole)")
     add_model_options(parser)
 
 
@@ -43,27 +32,27 @@ def run(args: argparse.Namespace) -> None:
     args.data.stat()  # A misspelt name should not wait for a download.
     opened = OpenedModel(args)
     if args.output:
-        opened.refuse_input(args.output, args.data)
-    examples = data.read(
-        args.data, opened.tokenizer, min(args.max_length, opened.config.context_length), args.columns
-    )
+        check_output(args.output, "answers", [args.data, *opened.inputs])
+    tokenizer, context = opened.tokenizer, opened.config.context_length
+    with warnings.catch_warnings(action="ignore", category=data.DataWarning):  # The summary says it all.
+        examples = data.read(
+            args.data, tokenizer, args.max_length, args.columns, context=context, encoding=args.encoding
+        )
     say(with_flags(examples.summary()))
     answers = []
-    with contextlib.ExitStack() as stack:
-        if stream := args.output:
-            stack.enter_context(writing_to(args.output))
-            stream = stack.enter_context(args.output.open("w", encoding="utf-8"))
-        each = answer_each(opened.load(), opened.tokenizer, examples)
+    with replacing(args.output) if args.output else contextlib.nullcontext() as stream:
+        each = answer_each(opened.load(), tokenizer, examples)
         for answer in require("tqdm").tqdm(each, total=len(examples), unit="example", leave=False):
             answers.append(answer)
             if stream:
                 fields = {key: value for key, value in answer._asdict().items() if value is not None}
-                print(json.dumps(fields, ensure_ascii=False), file=stream)
-    result, matches = Evaluation.of(answers), [answer.match for answer in answers]
+                stream.write(json.dumps(fields, ensure_ascii=False).encode() + b"\n")
+    result = Evaluation.of(examples, answers)
     print(f"loss: {result.loss:.4f}")
     if result.preferred is not None:
         print(f"chosen is likelier: {result.preferred:.4f}")
-    if unasked := matches.count(None):
-        say(f"{unasked:,} examples count only in the loss: they have no prompt, or their answer is truncated")
+    if result.unscored:
+        say(f"{result.unscored:,} of {examples.records:,} {UNSCORED}")
     if result.exact_match is not None:
-        print(f"exact match, {matches.count(True):,} of {len(matches) - unasked:,}: {result.exact_match:.4f}")
+        matches, asked = sum(bool(answer.match) for answer in answers), examples.records - result.unscored
+        print(f"exact match, {matches:,} of {asked:,}: {result.exact_match:.4f}")

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from tljax import llm
 from tljax.cli.shared import OpenedModel, add_model_options, at_least, expanded, say
 from tljax.llm.choosing import Sampling
-from tljax.llm.data.text_file import read_text
+from tljax.llm.data.sources import read_text
 from tljax.llm.files.disk import parse_json
 from tljax.llm.prompts import Framing
 

@@ -4,7 +4,7 @@ import argparse
 
 from tljax._extras import require
 from tljax.cli.shared import OpenedModel, add_model_options, add_text_options
-from tljax.llm.data.text_file import read_text
+from tljax.llm.data.sources import read_text
 from tljax.llm.evaluation import cut_windows, running_perplexity
 
 
@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    text, opened = read_text(args.file), OpenedModel(args)
+    text, opened = read_text(args.file, args.encoding), OpenedModel(args)
     windows = cut_windows(opened.config, opened.tokenizer, text, args.context, args.chunks)
     model = opened.load()
     with require("tqdm").tqdm(total=len(windows), unit="window", leave=False) as bar:

@@ -15,7 +15,6 @@ import jax
 import tljax
 from tljax.llm import Config, Model, Tokenizer
 from tljax.llm.compress.calibration.run import TOKENS
-from tljax.llm.compress.writing import is_part_of
 from tljax.llm.files import open_model
 from tljax.llm.files.adapter import read_adapter
 from tljax.llm.files.control_vector import read_control_vector
@@ -26,7 +25,9 @@ from tljax.quant.matmul import ACTIVATIONS, fastest_activations
 
 _QUANTIZING = {"type", "size", "imatrix", "calibrate", "calibration_tokens"}
 _ARGUMENTS = (
-    {field.name for field in fields(Options)} | {"resume", "overwrite", "system", "encoding"} | _QUANTIZING
+    {field.name for field in fields(Options)}
+    | {"resume", "overwrite", "system", "columns", "encoding", "max_length"}
+    | _QUANTIZING
 )
 
 
@@ -82,7 +83,9 @@ def _columns(text: str) -> dict[str, str]:
 
 def add_data_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("data", type=expanded, metavar="DATA", help="JSON Lines, JSON, CSV, TSV, Parquet or plain text")
+    add(
+        "data", type=expanded, metavar="DATA", help="JSON Lines, JSON, CSV, TSV, .xlsx, Parquet or plain text"
+    )
     _add_columns(parser)
     _add_encoding(parser)
 
@@ -95,7 +98,12 @@ def _add_encoding(parser: argparse.ArgumentParser) -> None:
 
 def _add_columns(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--columns", type=_columns, metavar="prompt=NAME,completion=NAME", help="the data's names for fields")
+    add(
+        "--columns",
+        type=_columns,
+        metavar="prompt=NAME,completion=NAME",
+        help="the data's names for fields; NAME= leaves a column out",
+    )
 
 
 def add_calibration_options(parser: argparse.ArgumentParser) -> None:
@@ -116,14 +124,16 @@ def add_calibration_options(parser: argparse.ArgumentParser) -> None:
         help="the most tokens to fit on (%(default)s)",
     )
     _add_columns(parser)
+    _add_encoding(parser)
 
 
 def calibration_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in ("calibrate", "calibration_tokens", "columns")}
+    return {name: getattr(args, name) for name in ("calibrate", "calibration_tokens", "columns", "encoding")}
 
 
 def add_text_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-f", "--file", required=True, metavar="TEXT", help="the text file to score")
+    _add_encoding(parser)
     parser.add_argument("-c", "--context", type=int, default=512, help="tokens in a window (%(default)s)")
     parser.add_argument("--chunks", type=at_least(1), metavar="N", help="score only the first N windows")
 
@@ -178,7 +188,7 @@ class OpenedModel:
             self._adapters.append({name: replace(own, scale=own.scale * strength) for name, own in updates})
         vectors = [(path, 1.0) for path in args.control_vector] + args.control_vector_scaled
         self._hooks = [read_control_vector(path, self.config, strength) for path, strength in vectors]
-        self._inputs = [self.file.path, *(expanded(path) for path, _ in adapters + vectors)]
+        self.inputs = [self.file.path, *(expanded(path) for path, _ in adapters + vectors)]
 
     def load(self) -> Model:
         activations = self._args.activations or fastest_activations()
@@ -186,7 +196,3 @@ class OpenedModel:
         say(f"kernel: {tljax.kernel_name()}, {activations} activations")
         model = functools.reduce(Model.with_adapter, jax.device_put(self._adapters), model)
         return functools.reduce(Model.with_hooks, self._hooks, model)
-
-    def refuse_input(self, out: Path, *others: Path) -> None:
-        if any(is_part_of(out, path) for path in (*self._inputs, *others)):
-            raise ValueError(f"{out} is an input of this command: choose another name for the output")

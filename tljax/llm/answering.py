@@ -9,23 +9,22 @@ import numpy as np
 from jax import Array
 
 from tljax import ops
-from tljax.llm.data import Example, Examples, Pair, read
-from tljax.llm.data.fields import Columns
-from tljax.llm.data.sources import Source
+from tljax.llm.data import Columns, Example, Examples, Pair, Source, read
 from tljax.llm.decoding import Decoder
 from tljax.llm.generation import DAMAGED, generate
 from tljax.llm.model.head import Head, label_log_probs
 from tljax.llm.model.transformer import Model, head_of
 from tljax.llm.text import Tokenizer
 
-MAX_LENGTH = 2048
 _ROWS = 8
+_BATCH_TOKENS = 16_384  # A batch of long records has fewer rows, so that its KV cache stays small.
 # An answer that is this much longer than the expected one cannot match, and shows what went wrong.
 _SPARE_TOKENS = 16
+UNSCORED = "records are not scored for exact match: they have no prompt, or their last answer is truncated"
 
 
 class Answer(NamedTuple):
-    """One example's result. The texts and `match` are None where it has no prompt, or is truncated."""
+    """One example's result. The texts and `match` are None unless its record's last answer was asked for."""
 
     prompt: str | None
     expected: str | None
@@ -33,24 +32,40 @@ class Answer(NamedTuple):
     match: bool | None
     loss: float
     tokens: int  # that count in the loss
-    preferred: bool | None  # for a pair: whether the chosen answer is likelier than the rejected one
+    preferred: bool | None  # for a whole pair: whether the chosen answer is likelier than the rejected one
 
 
 class Evaluation(NamedTuple):
-    loss: float  # the mean over learned tokens
-    exact_match: float | None  # the share of answers that match, if any were asked for
-    preferred: float | None  # the share of pairs whose chosen answer is the likelier
+    """What `evaluate` found.
+
+    Attributes:
+        loss: the mean cross-entropy of the tokens that training would learn.
+        exact_match: the share of answers that match, or None if none was asked for.
+        preferred: the share of pairs whose chosen answer is the likelier, or None.
+        answers: the result of each example, in order.
+        unscored: how many records are missing from `exact_match`, having no prompt or no whole last answer.
+        summary: one line on what was read, truncated, left out, not used and not scored.
+    """
+
+    loss: float
+    exact_match: float | None
+    preferred: float | None
     answers: list[Answer]
+    unscored: int
+    summary: str
 
     @classmethod
-    def of(cls, answers: Sequence[Answer]) -> "Evaluation":
+    def of(cls, examples: Examples, answers: Sequence[Answer]) -> "Evaluation":
         def share(flags: list[bool | None]) -> float | None:
             known = len(flags) - flags.count(None)
             return flags.count(True) / known if known else None
 
         loss = sum(a.loss * a.tokens for a in answers) / sum(a.tokens for a in answers)
+        matches, summary = [a.match for a in answers], examples.summary()
+        if unscored := examples.records - (len(matches) - matches.count(None)):
+            summary += f"; {unscored:,} of {examples.records:,} {UNSCORED}"
         return cls(
-            loss, share([a.match for a in answers]), share([a.preferred for a in answers]), list(answers)
+            loss, share(matches), share([a.preferred for a in answers]), list(answers), unscored, summary
         )
 
 
@@ -60,29 +75,35 @@ def evaluate(
     data: Source,
     *,
     columns: Columns | None = None,
-    max_length: int = MAX_LENGTH,
+    max_length: int | None = None,
+    encoding: str | None = None,
 ) -> Evaluation:
-    """The loss on `data`, which is as in `data.read`, and how many greedy answers are the expected ones.
+    """The loss on `data`, and how many greedy answers are the expected ones.
+
+    `data`, `columns`, `max_length` and `encoding` are as in `data.read`, which warns of what it leaves out.
+    Records are kept whole by default, and one that is longer than the model's context is refused.
 
     Of a conversation the last answer is asked for, and of a pair the chosen one. Texts are compared without
-    the white space at their ends.
+    the white space at their ends. A record whose last answer is cut by `max_length` is not scored.
     """
-    examples = read(data, tokenizer, min(max_length, model.config.context_length), columns)
-    return Evaluation.of(list(answer_each(model, tokenizer, examples)))
+    examples = read(
+        data, tokenizer, max_length, columns, context=model.config.context_length, encoding=encoding
+    )
+    return Evaluation.of(examples, list(answer_each(model, tokenizer, examples)))
 
 
 def answer_each(model: Model, tokenizer: Tokenizer, examples: Examples) -> Iterator[Answer]:
     """In the order of `examples`."""
-    rows = min(_ROWS, len(examples))
-    for first in range(0, len(examples), rows):
-        items = examples[first : first + rows]
+    for indices, rows in _batches(examples):
+        items, whole = [examples[at] for at in indices], list(map(examples.has_last_answer, indices))
         wanted = [item.chosen if isinstance(item, Pair) else item for item in items]
         scores = _log_probs(model, wanted, rows)
         others = _log_probs(model, [pair.rejected for pair in items], rows) if examples.are_pairs else None
-        asked = {i: e for i, e in enumerate(wanted) if _is_question(tokenizer, e, examples.max_length)}
+        asked = {i: e for i, e in enumerate(wanted) if whole[i] and len(e.prompt) > tokenizer.adds_bos}
         texts = dict(zip(asked, _greedy(model, tokenizer, list(asked.values()), rows), strict=True))
         for i, example in enumerate(wanted):
-            count, preferred = int(example.mask[1:].sum()), others[i] < scores[i] if others else None
+            count = int(example.mask[1:].sum())
+            preferred = others[i] < scores[i] if others and whole[i] else None
             result = Answer(None, None, None, None, -scores[i] / count, count, preferred)
             if i in texts:
                 expected, answer = example.answer_text(tokenizer).strip(), texts[i].strip()
@@ -93,11 +114,15 @@ def answer_each(model: Model, tokenizer: Tokenizer, examples: Examples) -> Itera
             yield result
 
 
-def _is_question(tokenizer: Tokenizer, example: Example, max_length: int) -> bool:
-    ends = (
-        example.answer[-1] in tokenizer.stop_ids or len(example.tokens) < max_length or not example.mask[-1]
-    )
-    return bool(ends) and len(example.prompt) > tokenizer.adds_bos
+def _batches(examples: Examples) -> Iterator[tuple[range, int]]:
+    """Each batch's examples and its count of rows, of which there are few, since each is compiled."""
+    for first in range(0, len(examples), _ROWS):
+        indices, rows = range(len(examples))[first : first + _ROWS], min(_ROWS, len(examples))
+        sides = (side for at in indices for side in (examples[at] if examples.are_pairs else [examples[at]]))
+        longest = max(len(side.tokens) for side in sides)
+        while rows > 1 and rows * longest > _BATCH_TOKENS:
+            rows //= 2
+        yield from ((indices[at : at + rows], rows) for at in range(0, len(indices), rows))
 
 
 def _greedy(model: Model, tokenizer: Tokenizer, examples: list[Example], rows: int) -> list[str]:

@@ -9,6 +9,8 @@ from tests.llm.text.tiny_tokenizers import make_tokenizer
 from tests.llm.tiny_models import tokenizer_metadata
 from tljax.llm import data
 
+pytestmark = pytest.mark.filterwarnings("ignore::tljax.llm.data.DataWarning")
+
 Q, A = user("q"), assistant("a")
 SYSTEM = {"role": "system", "content": "s"}
 ROUND, EARLIER = "user:q$assistant:«a$»", "user:p$assistant:«b$»"
@@ -27,6 +29,10 @@ SAME = {
         {"Question": "q", " ANSWER ": "a"},
         {"query": "q", "response": "a", "history": []},
         {"input": "q", "output": "a"},
+        *({"text": "q", name: "a"} for name in ("label", "summary", "target")),
+        {"text": "q", "label": 3, "label_text": "a"},
+        {"article": "q", "highlights": "a"},
+        {"prompt": "q", "completion": "a", "label": True, "notes": ""},
         {"problem": "q", "solution": "a", "images": []},
         {"prompt": [Q], "completion": "a", "system": float("nan")},
         {"messages": [Q], "completion": "a"},
@@ -44,7 +50,33 @@ SAME = {
         {"instruction": "q", "context": "c", "response": "a"},
         {"question": "q", "context": "c", "answer": "a"},
         {"prompt": "q", "input": "c", "completion": "a"},
+        {"question": "q", "Schema": "c", "answer": "a"},
+        {"question": "q", "passage": "c", "label": "a"},
+        {"question": "q", "passages": ["c"], "answer": "a"},
+        {"instruction": "q", "text": "c", "output": "a"},
     ],
+    "user:q\n\nA. x\nB. y$assistant:«y$»": [
+        {"question": "q", "choices": ["x", "y"], "answer": 1},
+        {"question": "q", "options": '["x", "y"]', "answer": "1"},
+        {"question": "q", "options": {"A": "x", "B": "y"}, "answer": "y"},
+        {"question": "q", "choices": ["x", "y"], "label": 1},
+        {"question": "q", "options": "A. x\nB. y", "answer": "y"},
+    ],
+    "user:q\n\nA. x\nB. y$assistant:«B$»": [
+        {"question": "q", "choices": {"text": ["x", "y"], "label": ["A", "B"]}, "answerKey": "B"},
+        {
+            "question": "q",
+            "choices": [{"label": "A", "text": "x"}, {"label": "B", "text": "y"}],
+            "answer": "B",
+        },
+        {"question": "q", "A": "x", "B": "y", "C": "", "answer": "B"},
+        {"question": "q", "Option A": "x", "Option B": "y", "Correct answer": "B"},
+    ],
+    "user:q\n\n1. x\n2. y$assistant:«1$»": [{"question": "q", "option1": "x", "option2": "y", "answer": 1}],
+    "user:q\n\nA. 1\nB. 0$assistant:«0$»": [
+        {"question": "q", "choices": ["1", "0"], "answer": answer} for answer in (1, "0")
+    ],
+    "user:q$assistant:«false$»": [{"text": "q", "label": False}],
     EARLIER + ROUND: [
         {"instruction": "q", "output": "a", "history": [["p", "b"]]},
         {"prompt": "q", "completion": "a", "history": [user("p"), assistant("b")]},
@@ -111,6 +143,17 @@ def test_a_field_is_honoured(expected, record):
         ({"prompt": "q", "completion": "a", "rejected": "b"}, "'rejected'"),
         ({"id": None, "question": "q", "answer": None}, "'answer' is empty"),
         ({"chosen": "a", "rejected": "b"}, "no prompt"),
+        ({"prompt": "", "chosen": "The a", "rejected": "The b"}, "'prompt' is empty"),
+        ({"Frage": "q", "chosen": "The a", "rejected": "The b"}, "prompt=Frage"),
+        ({"prompt": "other", "chosen": [Q, A], "rejected": [Q, assistant("b")]}, "'prompt', which would not"),
+        ({"prompt": " ", "completion": "a"}, "'prompt' is empty"),
+        ({"prompt": "q", "completion": "", "summary": "s"}, "'completion' is empty"),
+        ({"messages": [Q, assistant("")]}, "message 2, the assistant's, is empty"),
+        ({"messages": [Q, A], "choices": ["x", "y"]}, "'choices' has no place"),
+        ({"question": "q", "choices": ["x", "y"], "answer": 2}, "not an index from 0 to 1"),
+        ({"instruction": "q", "source": "s", "target": "a"}, "'source', which would not"),
+        *(({"prompt": "q", "completion": "a", "text": t}, "'text', which would not") for t in ("a", "q?")),
+        ({"text": "t", "rating": 5}, "`columns` prompt=text,completion=rating, or .*`columns` rating=$"),
         ({"conversations": sharegpt(("narrator", "q"), ("gpt", "a"))}, "message 1 has the role 'narrator'"),
         ({"messages": [Q, assistant(None, tool_calls=[CALL | {"arguments": "{"}])]}, "arguments"),
     ],
@@ -139,6 +182,27 @@ def test_a_field_that_the_model_has_no_place_for(record, named, has_template):
 def test_unused_keys_are_listed_once():
     records = [{"id": n, "source": "s", "messages": [Q | {"name": "n"}, A | {"lang": "en"}]} for n in (1, 2)]
     assert data.read(records, TOKENIZER).unused == ["a message's name", "id", "source", "a message's lang"]
+
+
+def test_an_unknown_column_stops_with_two_remedies_that_work():
+    records = [{"question": "q", "Case notes": "c", "answer": "a"}]
+    with pytest.raises(ValueError, match=r"`columns` 'context=Case notes', or .* `columns` 'Case notes='"):
+        data.read(records, TOKENIZER)
+    assert read_shown(records, columns={"context": "Case notes"}) == ["user:q\n\nc$assistant:«a$»"]
+    for columns in ({"Case notes": ""}, {"prompt": "question"}):
+        with pytest.warns(data.DataWarning, match="not used: Case notes"):
+            assert read_shown(records, columns=columns) == [ROUND]
+
+
+@pytest.mark.filterwarnings("error")
+def test_bookkeeping_is_listed_without_a_warning():
+    record = {"id": 1, "question": "q", "answer": "a", "Source": "s", "category": "c", "question_id": 2}
+    assert data.read([record], TOKENIZER).unused == ["id", "Source", "category", "question_id"]
+
+
+def test_columns_can_keep_a_labelled_text_a_text():
+    for columns in ({"label": ""}, {"text": "text"}):
+        assert read_shown([{"text": "t", "label": "a"}], columns=columns) == ["«t$»"]
 
 
 def test_columns_name_fields_and_leave_them_out():
@@ -186,6 +250,16 @@ def test_a_pair_learns_only_where_it_differs():
     assert pair.chosen.prompt.tolist() == pair.rejected.prompt.tolist()
 
 
+def test_a_prompt_comes_before_the_turns_that_both_sides_share():
+    (pair,) = data.read([{"prompt": "p", "chosen": [B, Q, A], "rejected": [B, Q, B]}], TOKENIZER)
+    assert list(map(shown, pair)) == [f"user:p$assistant:b$user:q$assistant:«{last}$»" for last in "ab"]
+
+
+def test_the_prompt_of_two_texts_is_their_common_start():
+    (pair,) = data.read([{"chosen": "Snow is white.", "rejected": "Snow is red."}], TOKENIZER)
+    assert list(map(shown, pair)) == ["Snow is« white.$»", "Snow is« red.$»"]
+
+
 def test_pairs_do_not_mix_with_other_records():
     with pytest.raises(ValueError, match=r"record 2: .*cannot be mixed"):
         data.read([{"prompt": "q", "chosen": "a", "rejected": "b"}, {"text": "t"}], TOKENIZER)
@@ -202,6 +276,11 @@ def test_an_example_has_its_last_prompt_and_answer():
     assert example.prompt.tolist() == TOKENIZER.encode_chat(messages[:3])
     assert example.answer.tolist() == [*TOKENIZER.encode("a"), TOKENIZER.eos_id]
     assert example.answer_text(TOKENIZER) == "a"
+
+
+def test_an_answer_s_text_keeps_its_markers():
+    segments = [{"text": "q", "label": False}, {"text": "<|im_start|>a<|im_end|>", "label": True}]
+    assert data.read([{"segments": segments}], TOKENIZER)[0].answer_text(TOKENIZER) == "<|im_start|>a"
 
 
 def test_only_a_text_record_can_spell_a_control_token():

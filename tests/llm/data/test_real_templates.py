@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from tests.llm.data.reading import assistant, runs, user
+from tests.llm.data.reading import assistant, read_shown, runs, user
 from tests.llm.text.tiny_tokenizers import CONTROL, USER_DEFINED, make_tokenizer
 from tests.llm.tiny_models import tiny_model, tokenizer_metadata
 from tljax.llm import Tokenizer, data
@@ -203,3 +203,24 @@ def test_outside_cases_with_a_real_vocabulary(shared_cases, smollm_folder, llama
         [*command, json.loads(path.read_text())["text"]], capture_output=True, check=True
     )
     assert data.read(path, tokenizer)[0].tokens.tolist() == json.loads(printed.stdout)
+
+
+def test_outside_cases_of_fields_and_sheets(shared_cases):
+    folder = shared_cases / "records"
+    for name, expected in {
+        "choices.jsonl": "user:Which is a mammal?\n\nA. Cod\nB. Cat\nC. Ant\nD. Emu$assistant:«Cat$»",
+        "schema.csv": "user:How many?\n\nCREATE TABLE t(a)$assistant:«SELECT count(*) FROM t$»",
+        "text_and_label.csv": "user:Great film$assistant:«positive$»",
+        "messages_in_cells.csv": "user:Hi$assistant:«Yo$»",
+    }.items():
+        assert read_shown(folder / name)[0] == expected
+    assert "Łodzi" in read_shown(folder / "cp1250.csv", encoding="cp1250")[0]
+    for name, cause in {
+        "unknown_header.csv": "'Written', 'Kind'.*`columns`",
+        "stray_quote.csv": ":2: a quote",
+        "cp1250.csv": ":2: .*`encoding`",
+        "stray_byte.csv": ":3: ",
+        "empty_answer.jsonl": ":1: 'completion' is empty",
+    }.items():
+        with pytest.raises(ValueError, match=cause):
+            read_shown(folder / name)

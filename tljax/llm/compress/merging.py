@@ -46,6 +46,7 @@ def merge(
     calibrate: bool | Source = False,
     calibration_tokens: int = TOKENS,
     columns: Columns | None = None,
+    encoding: str | None = None,
 ) -> Merged:
     """Write the model `source`, quantized or not, with an adapter added to its weights, as a GGUF file.
 
@@ -57,7 +58,7 @@ def merge(
     `calibrate` fits the weights to the tuned model's outputs, as in `quantize_file`, which keeps the training
     at the base's own types. The training data suits it best.
     """
-    request = requested(calibrate, calibration_tokens, columns)
+    request = requested(calibrate, calibration_tokens, columns, encoding)
     is_plain = request is None
     mix, out = None if type is None else find_mix(type), Path(out).expanduser()
     file = open_model(source)

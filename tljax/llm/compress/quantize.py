@@ -32,6 +32,7 @@ def quantize_file(
     calibrate: bool | Source = False,
     calibration_tokens: int = TOKENS,
     columns: Columns | None = None,
+    encoding: str | None = None,
     imatrix: str | os.PathLike[str] | None = None,
     size: int | str | None = None,
     tensor_types: Mapping[str, str] | None = None,
@@ -43,7 +44,8 @@ def quantize_file(
 
     Args:
         calibrate: fit the weights to the model's outputs, on text that it writes itself for True, or on data
-            that `data.read` takes, with its `columns`. At most `calibration_tokens` are used.
+            that `data.read` takes, with its `columns` and `encoding`.
+            At most `calibration_tokens` are used.
         imatrix: an importance matrix from llama-imatrix, which is faster than calibrating and less close.
         size: in place of `type`, the most bytes or a text such as "80MB". It calibrates, unless there is an
             `imatrix`.
@@ -58,7 +60,7 @@ def quantize_file(
         raise ValueError("`size` chooses the types, so give either it or `type`")
     if imatrix is not None and calibrates:
         raise ValueError("`calibrate` measures all that `imatrix` holds, so give one of them")
-    request = requested(calibrate, calibration_tokens, columns, by_default=size is not None)
+    request = requested(calibrate, calibration_tokens, columns, encoding, by_default=size is not None)
     file = open_model(source)
     check_output(out, "model", [file.path, imatrix, calibrate])
     _check_source(file)

@@ -2,7 +2,7 @@
 
 from tljax.llm.data.examples import Example, Examples, Pair
 from tljax.llm.data.fields import Columns
-from tljax.llm.data.reading import read
+from tljax.llm.data.reading import DataWarning, read
 from tljax.llm.data.sources import Source
 
-__all__ = ["Columns", "Example", "Examples", "Pair", "Source", "read"]
+__all__ = ["Columns", "DataWarning", "Example", "Examples", "Pair", "Source", "read"]

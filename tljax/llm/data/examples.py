@@ -25,8 +25,9 @@ class Example(NamedTuple):
         return self.tokens[self._last_answer()]
 
     def answer_text(self, tokenizer: Tokenizer) -> str:
-        """`answer` as generation would return it: without control tokens."""
-        return tokenizer.decode(self.answer)
+        """`answer` as generation would return it: with its control tokens, but none that ends a turn."""
+        ids = [token for token in self.answer.tolist() if token not in tokenizer.stop_ids]
+        return tokenizer.decode(ids, special=True)
 
     def _last_answer(self) -> slice:
         edges = np.flatnonzero(np.diff(self.mask, prepend=False, append=False))
@@ -47,29 +48,36 @@ class Examples(Sequence[Any]):
         digest: covers what the records say, not how the file spells them.
         truncated, skipped: how many were cut to `max_length`, and how many had nothing left to learn.
         max_length: the length that records were cut to, or None if they were kept whole.
+        records: how many were read. A plain text is one.
         split: how many conversations became several examples.
-        unused: the keys that were not used.
+        unused: the keys, and the parts of the file, that were not used.
     """
 
     def __init__(self, name: str, max_length: int | None) -> None:
         self.name, self.max_length = name, max_length
         self.digest, self.are_pairs = "", False
-        self.truncated = self.skipped = self.split = 0
+        self.records = self.truncated = self.skipped = self.split = 0
         self.unused: list[str] = []
         self._tokens, self._mask, self._ends = array("i"), bytearray(), array("q", [0])
+        self._has_last_answer = bytearray()
 
-    def add(self, *sides: tuple[Sequence[int], Sequence[bool]]) -> None:
-        """One example or the two of a pair, as ids and mask."""
+    def add(self, *sides: tuple[Sequence[int], Sequence[bool]], is_last: bool = True) -> None:
+        """One example or the two of a pair, as ids and mask. `is_last` is false if its record has more."""
         cut = self.max_length
         self.truncated += cut is not None and any(len(ids) > cut for ids, _ in sides)
         are_equal = len(sides) == 2 and sides[0][0][:cut] == sides[1][0][:cut]
         if are_equal or not all(any(mask[1:cut]) for _, mask in sides):
             self.skipped += 1
             return
+        self._has_last_answer.append(is_last and not (cut and any(any(mask[cut:]) for _, mask in sides)))
         for ids, mask in sides:
             self._tokens.extend(ids[: self.max_length])
             self._mask.extend(mask[: self.max_length])
             self._ends.append(len(self._tokens))
+
+    def has_last_answer(self, index: int) -> bool:
+        """Whether the example's `answer` is its record's last one, and is whole."""
+        return bool(self._has_last_answer[index])
 
     def __len__(self) -> int:
         return (len(self._ends) - 1) // (1 + self.are_pairs)
@@ -94,7 +102,9 @@ class Examples(Sequence[Any]):
         if self.truncated:
             parts.append(f"{self.truncated:,} truncated to {self.max_length:,} tokens (see `max_length`)")
         if self.skipped:
-            parts.append(f"{self.skipped:,} left out, having no token to learn")
+            parts.append(
+                f"{self.skipped:,} left out, having no token to learn" + " or equal sides" * self.are_pairs
+            )
         if self.split:
             parts.append(f"{self.split:,} conversations split, as the chat template rewrites earlier turns")
         if self.unused:

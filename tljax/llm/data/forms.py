@@ -1,12 +1,39 @@
 """The forms of a training record. Each field that carries meaning is honoured, or refused by name."""
 
+import json
+import re
+import shlex
+import string
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from tljax.llm.data.fields import Columns, Fields, as_structure, as_text, is_absent
-from tljax.llm.data.turns import MEDIA, read_turn, turn
+from tljax.llm.data.fields import (
+    MEDIA,
+    NAMES,
+    Columns,
+    Fields,
+    as_structure,
+    as_text,
+    is_blank,
+    normal,
+    read_turn,
+    turn,
+)
 from tljax.llm.text.messages import Message, check_json, check_tools, is_learned
 from tljax.llm.text.template import shared_length
+
+# The fields that follow the question in its turn, in this order. The choices come last.
+_MATERIAL = ("input", "context", "passage", "schema")
+_CHOICE_COLUMN = re.compile(r"(?:(?:option|choice)_?([a-j]|\d)|([a-j]))")
+_BOOKKEEPING = re.compile(
+    r"(.*_)?(id|ids|idx|index|uid|uuid|guid|hash|url|timestamp)|qid|#|no\.?|nr\.?|row|_?index_level_\d+_?"
+    r"|(data_)?source|origin|dataset|subset|split|(sub_?)?category|tags?|lang|language|licen[sc]e|author"
+    r"|date|(created|updated|modified)(_at|_on|_by)?|version|meta|metadata|file_?name|(token|word)_count"
+)
+# These describe a question that has its answer. Beside a bare text, they may be the label to learn.
+_DESCRIPTIONS = re.compile(
+    r"(.*_)?(subject|topic|domain|type|level|difficulty|score|rating|model)|(score|rating)_.*"
+)
 
 
 class Dialogue(NamedTuple):
@@ -26,7 +53,15 @@ class Preference(NamedTuple):
     rejected: Dialogue
 
 
-Content = Dialogue | Segments | Preference | str
+class Continuations(NamedTuple):
+    """A preference between two texts that start alike. They go through no template."""
+
+    start: str
+    chosen: str
+    rejected: str
+
+
+Content = Dialogue | Segments | Preference | Continuations | str
 
 
 class Form(NamedTuple):
@@ -42,19 +77,36 @@ def read_record(record: Any, columns: Columns) -> tuple[Content, list[str]]:
     fields = Fields(record, columns)
     form = form_of(fields)
     if form is None:
+        if fields.find_blank("text") and not fields.find(*NAMES):
+            text = record.get(fields.spelled("text"))  # Corpora have empty lines, which are no mistake.
+            return text if isinstance(text, str) else "", []
         for key, value in record.items():
-            if is_absent(value) and form_of(Fields({**record, key: "-"}, columns)):
-                raise ValueError(f"{key!r} is empty: fill it in, or delete the record")
-        has = ", ".join(map(repr, fields.unread()))[:200] or "nothing"
-        raise ValueError(f"a record needs {NEEDS}; this one has {has}. Name the fields with `columns`")
+            if is_blank(value) and form_of(Fields({**record, key: "-"}, columns)):
+                raise _empty(repr(key))
+        has = ", ".join(map(repr, record))[:200] or "nothing"
+        raise ValueError(
+            f"a record needs {NEEDS}; this one has {has}. "
+            f"Name the fields with `columns` prompt=NAME,completion=NAME"
+        )
     _refuse_what_cannot_be_honoured(fields)
     unused: list[str] = []
     content = form.read(fields, unused)
-    return content, fields.unread() + unused
+    if not columns and form.read not in (_conversation, _segments):
+        _refuse_unknown(fields, content)
+    return content, [*map(fields.spelled, fields.unread()), *fields.dropped, *unused]
+
+
+def is_bookkeeping(name: str) -> bool:
+    """Whether a column of this name says where a record is from, and so is no part of what it teaches."""
+    return bool(_BOOKKEEPING.fullmatch(normal(name)))
 
 
 def form_of(fields: Fields) -> Form | None:
     return next((form for form in FORMS if form.fits(fields)), None)
+
+
+def _empty(shown: str) -> ValueError:
+    return ValueError(f"{shown} is empty: fill it in, or delete the record")
 
 
 def _refuse_what_cannot_be_honoured(fields: Fields) -> None:
@@ -65,58 +117,121 @@ def _refuse_what_cannot_be_honoured(fields: Fields) -> None:
         if fields.structure(name):
             refuse(name, "but only text can be learned")
     for name in ("weight", "sample_weight", "loss_weight"):
-        if not fields.is_empty(name) and fields.text(name).strip() not in ("1", "1.0"):
+        if fields.text(name).strip() not in ("", "1", "1.0"):
             refuse(name, "but records cannot be weighted")
-    for name in ("label", "kto_tag"):
-        if str(fields.peek(name)).lower() == "false" and not fields.has("text"):
+    for name in ("label", "kto_tag") if fields.find("completion", "messages") else ():
+        if str(fields.peek(name)).lower() in ("true", "false") and fields.text(name).lower() == "false":
             refuse(name, "which marks an answer to avoid: give chosen and rejected instead")
     if not (fields.find("chosen") and fields.find("rejected")):
-        for name in fields.find("chosen") + fields.find("rejected"):
-            if not fields.is_empty(name):
-                refuse(name, "but not the other answer of the pair")
+        for name in fields.find("chosen", "rejected"):
+            refuse(name, "but not the other answer of the pair")
+
+
+def _refuse_unknown(fields: Fields, content: Content) -> None:
+    """Leaving out a column that the answer depends on would teach the model to make answers up."""
+    dialogue = content.chosen if isinstance(content, Preference) else content
+    messages = dialogue.messages if isinstance(dialogue, Dialogue) else []
+    copies = fields.find("prompt", "completion")
+
+    def is_harmless(name: str) -> bool:
+        value = fields.peek(name)
+        if re.fullmatch(r"(column|unnamed:)_\d+", name):  # pandas saves the row numbers without a name.
+            return str(value).isdigit()
+        if (
+            name == "text" and messages
+        ):  # A rendering has the question and the answer. A passage may have one.
+            return all(_repeats(value, message["content"]) for message in messages[-2:])
+        if name in copies:
+            return any(_repeats(value, message["content"]) for message in messages)
+        if name == "source" and fields.has("target"):
+            return False
+        is_description = not isinstance(content, str) and _DESCRIPTIONS.fullmatch(name)
+        return bool(is_bookkeeping(name) or is_description or name in fields.find("messages"))
+
+    if unknown := [fields.spelled(name) for name in fields.unread() if not is_harmless(name)]:
+        free = next((field for field in ("context", "input") if not fields.has(field)), "passage")
+        how, use = "put it in the prompt", f"{free}={unknown[0]}"
+        if isinstance(content, str):
+            how, use = "learn it as the answer", f"prompt={fields.spelled('text')},completion={unknown[0]}"
+        elif isinstance(content, Continuations):
+            use = f"prompt={unknown[0]}"
+        without = ",".join(f"{name}=" for name in unknown)
+        raise ValueError(
+            f"the record has {', '.join(map(repr, unknown))}, which would not be used: {how} with `columns` "
+            f"{shlex.quote(use)}, or leave it out with `columns` {shlex.quote(without)}"
+        )
+
+
+def _repeats(value: Any, text: str | None) -> bool:
+    """A set often keeps another program's rendering of the same record in further columns."""
+    start = (text or "").strip().partition("\n")[0].strip()
+    return bool(start) and start in (
+        value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    )
 
 
 def _conversation(fields: Fields, unused: list[str]) -> Dialogue:
     name = fields.find("messages")[0]
     messages = _turns(fields, name, unused)
     if (not messages or messages[-1]["role"] != "assistant") and fields.find("completion"):
-        messages = _given(messages) + _side(fields, fields.one("completion"), "assistant", unused)
-    _refuse_beside(fields, name, "input", "context")
+        messages = _given(messages) + _answer(fields, fields.one("completion"), unused)
+    _refuse_beside(fields, name, *_MATERIAL, "choices")
     return _dialogue(fields, messages, unused)
 
 
 def _question_and_answer(fields: Fields, unused: list[str]) -> Dialogue:
-    # A set often keeps another program's rendering of the same record in further columns.
     pairs = (("instruction", "output"), ("prompt", "completion"))
     asked, answered = next((pair for pair in pairs if fields.has(*pair)), (None, None))
-    answer = _side(fields, answered or fields.one("completion"), "assistant", unused)
-    return _dialogue(fields, _given(_question(fields, asked, unused)) + answer, unused)
+    if fields.has("label", "label_text") and not fields.find("completion"):
+        fields.take("label")  # It is the number of the class that the other names.
+        answered = "label_text"
+    answered = answered or fields.one("completion") or fields.one("label")
+    question, choices = _question(fields, asked, unused), _choices(fields)
+    if choices and not fields.holds_messages(answered):
+        answer = [turn("assistant", _picked(fields, answered or "", choices))]
+    else:
+        answer = _answer(fields, answered, unused)
+    return _dialogue(fields, _given(question) + answer, unused)
 
 
-def _preference(fields: Fields, unused: list[str]) -> Preference:
+def _preference(fields: Fields, unused: list[str]) -> Preference | Continuations:
     names = [fields.one(side) for side in ("chosen", "rejected")]
-    chosen, rejected = (_side(fields, name, "assistant", unused) for name in names)
+    chosen, rejected = (_answer(fields, name, unused) for name in names)
     shared = min(shared_length(chosen, rejected), len(chosen) - 1, len(rejected) - 1)
+    is_whole = shared > 0 and chosen[0]["role"] != "assistant"
     if isinstance(fields.peek("input"), Mapping):  # OpenAI keeps the prompt and its tools in there.
         outer, fields = fields, Fields(fields.take("input"), {})
         _refuse_beside(outer, "input", "system", "tools", "history", "context")
         prompt = _turns(fields, "messages", unused)
-    elif shared > 0 and not isinstance(fields.peek("prompt"), list):
+    elif is_whole and not fields.holds_messages("prompt"):
         prompt = []  # Both sides start with it, and a `prompt` beside them repeats it as a string.
     elif fields.find("messages"):
         prompt = _turns(fields, fields.find("messages")[0], unused)
     elif _has_question(fields):
         prompt = _question(fields, None, unused)
+    elif blank := fields.find_blank("prompt", "messages", *_MATERIAL):
+        raise _empty(fields.shown(blank[0]))
+    elif shared > 0:
+        prompt = []
     else:
-        raise ValueError("the pair has no prompt: give one, or give both sides as whole conversations")
+        return _continuations(fields, *names)
     if prompt and chosen[: len(prompt)] == prompt == rejected[: len(prompt)]:
         prompt = []
-    start = _given(prompt + chosen[: max(shared, 0)])
-    pair = Preference(
-        *(_dialogue(fields, start + side[max(shared, 0) :], unused) for side in (chosen, rejected))
-    )
-    unused += fields.unread()
+    start = _given(prompt + chosen[:shared])
+    pair = Preference(*(_dialogue(fields, start + side[shared:], unused) for side in (chosen, rejected)))
+    if not fields.find("chosen"):
+        unused += map(fields.spelled, fields.unread())
     return pair
+
+
+def _continuations(fields: Fields, *names: str | None) -> Continuations:
+    """As in TRL, the prompt is the common start, without a space at its end."""
+    chosen, rejected = ("" if fields.holds_messages(name) else fields.text(name) for name in names)
+    start = chosen[: shared_length(chosen, rejected)].removesuffix(" ")
+    if not start.strip():
+        raise ValueError("the pair has no prompt: give one, or give both sides as whole conversations")
+    _refuse_beside(fields, names[0] or "", "system", "tools", "history", "reasoning", "choices")
+    return Continuations(start, chosen, rejected)
 
 
 def _segments(fields: Fields, _: list[str]) -> Segments:
@@ -133,58 +248,122 @@ def _segments(fields: Fields, _: list[str]) -> Segments:
 
 def _text(fields: Fields, _: list[str]) -> str:
     _refuse_beside(fields, "text", "completion", "system", "tools", "history")
+    # A file that mixes forms leaves both halves of a question empty.
+    blank = fields.find_blank("completion", "label")
+    if blank and not fields.find_blank("prompt", "input") and "text" not in fields.columns:
+        raise _empty(fields.shown(blank[0]))
     return fields.text("text")
 
 
 def _has_question(fields: Fields) -> bool:
-    return bool(fields.find("prompt") or fields.has("input") or fields.has("context"))
+    return bool(fields.find("prompt", *_MATERIAL) or (fields.has("text") and "text" not in fields.columns))
 
 
 # The first form that fits a record is used.
 FORMS = (
     Form("chosen and rejected", lambda f: f.find("chosen") and f.find("rejected"), _preference),
     Form("messages", lambda f: f.find("messages"), _conversation),
-    Form(
-        "a prompt and a completion", lambda f: _has_question(f) and f.find("completion"), _question_and_answer
-    ),
+    Form("a prompt and a completion", lambda f: _has_question(f) and _has_answer(f), _question_and_answer),
     Form("segments", lambda f: f.has("segments"), _segments),
     Form("text", lambda f: f.has("text"), _text),
 )
 NEEDS = ", ".join(form.needs for form in FORMS[:-1]) + f", or {FORMS[-1].needs}"
 
 
+def _has_answer(fields: Fields) -> bool:
+    """A label does not stand in for a completion that was left empty."""
+    return bool(fields.find("completion") or (fields.find("label") and not fields.find_blank("completion")))
+
+
 def _refuse_beside(fields: Fields, name: str, *others: str) -> None:
-    for other in (found for field in others for found in fields.find(field)):
-        if not fields.is_empty(other):
-            raise ValueError(
-                f"{fields.shown(other)} has no place beside {fields.shown(name)}: "
-                "name the fields, or leave one out, with `columns`"
-            )
+    for other in fields.find(*others):
+        raise ValueError(
+            f"{fields.shown(other)} has no place beside {fields.shown(name)}: "
+            "name the fields, or leave one out, with `columns`"
+        )
 
 
 def _question(fields: Fields, name: str | None, unused: list[str]) -> list[Message]:
-    """An instruction, the question, an input and a context make one turn, in that order."""
-    names = [name] if name else fields.find("prompt")
+    """An instruction, the question, what it is about, and the choices make one turn, in that order."""
     if name in (None, "instruction") and fields.has("instruction", "question"):
         names = ["instruction", "question"]
-    elif len(names) > 1:
-        names = [fields.one("prompt") or names[0]]
-    if names and _holds_messages(fields, names[0]):
-        _refuse_beside(fields, names[0], "input", "context")
+    else:
+        names = list(filter(None, [name or fields.one("prompt")]))
+    if names and fields.holds_messages(names[0]):
+        _refuse_beside(fields, names[0], *_MATERIAL, "choices")
         return _turns(fields, names[0], unused)
-    parts = dict.fromkeys(map(fields.text, (*names, "input", "context")))
-    return [turn("user", "\n\n".join(filter(None, parts)))]
+    parts = [*map(fields.text, names), *(_material(fields, each) for each in fields.find(*_MATERIAL))]
+    # A text is what the question is about, unless it is a copy of the record, or another field is that.
+    text, answers = fields.peek("text"), map(fields.peek, fields.find("completion", "label", "chosen"))
+    is_copy = bool(parts) and (_repeats(text, parts[0]) or text in answers)
+    if not (is_copy or fields.find(*_MATERIAL) or "prompt" in fields.columns):
+        parts.append(fields.text("text"))
+    if choices := _choices(fields):
+        parts.append("\n".join(f"{label}. {choice}" for label, choice in choices.items()))
+    else:
+        parts.append(fields.text(fields.one("choices")))
+    return [turn("user", "\n\n".join(filter(None, dict.fromkeys(parts))))]
 
 
-def _holds_messages(fields: Fields, name: str) -> bool:
+def _material(fields: Fields, name: str) -> str:
+    """Passages are parted by empty lines. A schema may be any JSON."""
     value = fields.peek(name)
-    return isinstance(value, list) or (isinstance(value, Mapping) and ("role" in value or "from" in value))
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return "\n\n".join(fields.take(name))
+    if isinstance(value, list | Mapping) and name in fields.find("passage", "schema"):
+        return json.dumps(check_json(fields.take(name), fields.shown(name)), ensure_ascii=False)
+    return fields.text(name)
 
 
-def _side(fields: Fields, name: str | None, role: str, unused: list[str]) -> list[Message]:
-    if name is not None and _holds_messages(fields, name):
+def _choices(fields: Fields) -> dict[str, str]:
+    """By their labels, which are letters unless the record has its own. Choices in one text give none."""
+    name = fields.one("choices")
+    given = fields.structure(name)
+    if name is None:
+        found = sorted((m[1] or m[2], m[0]) for key in fields.names() if (m := _CHOICE_COLUMN.fullmatch(key)))
+        if len(found) < 2 or found[0][0] not in "a01":
+            return {}
+        return {label.upper(): fields.text(key) for label, key in found}
+    if isinstance(given, str):
+        return {}
+    if isinstance(given, Mapping) and given.keys() == {"label", "text"}:  # as in ARC
+        given = dict(zip(given["label"], given["text"], strict=True))
+    elif isinstance(given, list) and all(
+        isinstance(item, Mapping) and item.keys() == {"label", "text"} for item in given
+    ):
+        given = {item["label"]: item["text"] for item in given}
+    elif isinstance(given, list) and len(given) <= len(string.ascii_uppercase):
+        given = dict(zip(string.ascii_uppercase, given, strict=False))
+    elif isinstance(given, list):
+        given = dict(enumerate(given))
+    if not isinstance(given, Mapping) or len(given) < 2:
+        raise ValueError(f"{fields.shown(name)} should be a list of at least two choices")
+    return {str(label): as_text(choice, f"each of {fields.shown(name)}") for label, choice in given.items()}
+
+
+def _picked(fields: Fields, name: str, choices: dict[str, str]) -> str:
+    """The answer as it is, unless it is a choice's index, counted from 0: then that choice."""
+    answer, texts, given = fields.text(name), list(choices.values()), fields.peek(fields.one("choices"))
+    number = re.fullmatch(r"\s*(-?\d+)(\.0)?\s*", answer)
+    if not number or number[1] in choices:
+        return answer
+    indexed = texts[int(number[1])] if 0 <= int(number[1]) < len(texts) else None
+    # Among choices that are numbers, only JSON's types tell an index from a value.
+    is_typed = isinstance(given, list | Mapping) and not any(isinstance(item, int | float) for item in given)
+    if answer in texts and (isinstance(fields.peek(name), str) if is_typed else indexed in (None, answer)):
+        return answer
+    if indexed is None or (answer in texts and not is_typed):
+        cause = "both a choice and an index" if indexed else f"not an index from 0 to {len(texts) - 1}"
+        raise ValueError(
+            f"{fields.shown(name)} is {answer}, which is {cause}: give the choice's letter instead"
+        )
+    return indexed
+
+
+def _answer(fields: Fields, name: str | None, unused: list[str]) -> list[Message]:
+    if name is not None and fields.holds_messages(name):
         return _turns(fields, name, unused)
-    return [turn(role, fields.text(name))]
+    return [turn("assistant", fields.text(name))]
 
 
 def _turns(fields: Fields, name: str, unused: list[str]) -> list[Message]:

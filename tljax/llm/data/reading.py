@@ -1,20 +1,40 @@
-"""From a file or a list of records to examples."""
+"""From a file or a list of records to token ids and masks."""
 
 import hashlib
+import itertools
 import json
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from tljax._extras import require
-from tljax.llm.data import encoding
 from tljax.llm.data.examples import Examples
 from tljax.llm.data.fields import Columns, check_columns, normal
-from tljax.llm.data.forms import Content, Dialogue, Preference, Segments, read_record
+from tljax.llm.data.forms import (
+    Content,
+    Continuations,
+    Dialogue,
+    Preference,
+    Segments,
+    is_bookkeeping,
+    read_record,
+)
 from tljax.llm.data.sources import PlainText, Source, name_of, records_of
 from tljax.llm.text import Tokenizer
+from tljax.llm.text.messages import Message, is_learned
+from tljax.llm.text.template import shared_length
+from tljax.llm.text.tokenizer import ids_in_parts
 
 WINDOW = 512
+_CHUNK = 1 << 18  # characters of a plain text that are tokenized at once
 _MOST_UNUSED = 30
+_MANY_TURNS = 32
+
+Encoded = tuple[list[int], list[bool]]
+
+
+class DataWarning(UserWarning):
+    """Records were truncated or left out, or a field was not used. The text is `Examples.summary()`."""
 
 
 def read(
@@ -26,127 +46,197 @@ def read(
     context: int | None = None,
     encoding: str | None = None,
 ) -> Examples:
-    """The examples, each with `tokens` and `mask`, in a file, a list of dicts or a `datasets.Dataset`.
+    """Turn records into examples, each with `tokens` and the `mask` of those to learn.
 
-    Every record is kept whole, and one of more than `context` tokens is refused. With `max_length`, which is
-    capped at `context`, longer records are truncated. A plain text is cut into windows of `max_length`, or
-    else of 512 tokens. `columns` names fields that have no usual name, as in `{"prompt": "question"}`.
+    Args:
+        source: a file (JSON Lines, JSON, CSV, TSV, .xlsx, Parquet or plain text), a list of dicts, or a
+            `datasets.Dataset`. Records with `chosen` and `rejected` give pairs of examples.
+        tokenizer: the model's own.
+        max_length: truncate records to so many tokens, or to `context` if that is less. By default every
+            record is kept whole. A plain text is cut into windows of this length, by default 512.
+        columns: the names of fields that have no usual name, as in `{"prompt": "Written"}`. `{"notes": ""}`
+            leaves a column out, and `{"sheet": "Train"}` chooses a workbook's sheet.
+        context: the model's context length. Without `max_length`, a longer record is refused.
+        encoding: that of a text file with no byte order mark, if it is not UTF-8.
+
+    Raises:
+        ValueError: for a record that cannot be read as it was meant, with its file and line.
+
+    Warns:
+        DataWarning: if a record was truncated or left out, or more than bookkeeping was not used.
     """
     if max_length is not None:
         if not isinstance(max_length, int) or max_length < 2:
             raise ValueError(f"max_length should be a whole number of at least 2, got {max_length!r}")
         max_length = min(max_length, context or max_length)
-    reader = _Reader(Examples(name_of(source), max_length), tokenizer, check_columns(columns), context)
-    records = records_of(source, reader.columns, encoding)
+    examples, (columns, sheet) = Examples(name_of(source), max_length), check_columns(columns)
+    reader = _Reader(examples, tokenizer, columns, context)
+    records = records_of(source, columns, sheet, encoding, examples.unused)
     with require("tqdm").tqdm(records, "tokenizing", unit="record", leave=False, delay=2) as shown:
         for place, record in shown:
-            if isinstance(record, PlainText):
-                reader.add_plain_text(record.chunks)
-                continue
             try:
-                reader.add_record(record)
+                reader.add(record)
             except RecursionError:
                 raise ValueError(f"{place}: the record is nested too deeply") from None
             except (ValueError, TypeError) as error:
                 raise ValueError(f"{place}: {error}") from None
-    return reader.finished()
+    reader.finish()
+    if examples.truncated or examples.skipped or not all(map(is_bookkeeping, examples.unused)):
+        warnings.warn(examples.summary(), DataWarning, stacklevel=2)
+    return examples
 
 
 class _Reader:
     def __init__(
         self, examples: Examples, tokenizer: Tokenizer, columns: Columns, context: int | None
     ) -> None:
-        self.columns, self._context = columns, context
-        self._examples, self._tokenizer = examples, tokenizer
-        self._digest, self._records = hashlib.sha256(), 0
+        self._examples, self._tokenizer, self._columns, self._context = examples, tokenizer, columns, context
+        self._eos = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
+        self._digest = hashlib.sha256()
         self._unseen = {normal(name): name for name in columns.values() if name}
         self._has_tried_names = False
 
-    def add_plain_text(self, chunks: Iterator[str]) -> None:
-        def digested() -> Iterator[str]:
-            self._digest.update(b'"')
-            for chunk in chunks:
-                self._digest.update(json.dumps(chunk)[1:-1].encode())
-                yield chunk
-            self._digest.update(b'"')
-
-        self._records += 1
-        length = self._examples.max_length or min(WINDOW, self._context or WINDOW)
-        for window in encoding.encode_windows(self._tokenizer, digested(), length):
-            self._examples.add(window)
-
-    def add_record(self, record: Any) -> None:
+    def add(self, record: Any) -> None:
         examples = self._examples
-        content, unused = read_record(record, self.columns)
-        if self._records and examples.are_pairs != isinstance(content, Preference):
+        examples.records += 1
+        if isinstance(record, PlainText):
+            self._digest.update(json.dumps(record.text).encode())
+            for window in self._windows(record.text):
+                examples.add(window)
+            return
+        content, unused = read_record(record, self._columns)
+        is_pair = isinstance(content, Preference | Continuations)
+        if examples.records > 1 and examples.are_pairs != is_pair:
             raise ValueError("records with 'chosen' and 'rejected' cannot be mixed with ordinary ones")
-        examples.are_pairs = isinstance(content, Preference)
-        self._records += 1
+        examples.are_pairs = is_pair
         self._digest.update(json.dumps(_said(content)).encode())
-        self._encode(content)
-        if self._unseen:
-            seen = set(map(normal, record))
-            self._unseen = {key: name for key, name in self._unseen.items() if key not in seen}
+        self._add_content(content)
+        for key in map(normal, record if self._unseen else ()):
+            self._unseen.pop(key, None)
         for key in unused:
             if key not in examples.unused and len(examples.unused) < _MOST_UNUSED:
                 examples.unused.append(key)
 
-    def finished(self) -> Examples:
+    def finish(self) -> None:
         examples = self._examples
-        if not self._records:
+        if not examples.records:
             raise ValueError(f"{examples.name} holds no records")
         for name in self._unseen.values():
             raise ValueError(f"{examples.name} has nothing under {name!r}, which `columns` names")
         if not examples:
             raise ValueError(examples.summary())
         examples.digest = self._digest.hexdigest()
-        return examples
 
-    def _encode(self, content: Content) -> None:
-        examples, tokenizer = self._examples, self._tokenizer
-        if isinstance(content, Preference) and content.chosen == content.rejected:
-            examples.skipped += 1
-        elif isinstance(content, Preference):
-            sides = [encoding.encode_dialogue(tokenizer, side, examples.max_length) for side in content]
+    def _add_content(self, content: Content) -> None:
+        examples = self._examples
+        if isinstance(content, Preference):
+            sides = [self._dialogue(side, examples.max_length) for side in content]
             if any(len(side) != 1 for side in sides):
                 raise ValueError("with this chat template, each side of a pair should be one answer")
-            self._add(*(side[0] for side in sides))
+            self._keep(*(side[0] for side in sides))
+        elif isinstance(content, Continuations):
+            self._keep(*self._after(content.start, content.chosen, content.rejected))
         elif isinstance(content, Segments):
-            self._add(encoding.encode_segments(tokenizer, content))
+            self._keep(self._segments(content))
         elif isinstance(content, str):
-            self._add(encoding.encode_text(tokenizer, content))
+            self._keep(self._text(content))
         else:
-            parts = encoding.encode_dialogue(tokenizer, content, examples.max_length)
+            if len(content.messages) > _MANY_TURNS:  # Refuse it before making an example of each answer.
+                self._check_length(*self._dialogue(content, 1))
+            parts = self._dialogue(content, examples.max_length)
             examples.skipped += not parts
             examples.split += len(parts) > 1
             if len(parts) > 1:
                 self._digest.update(b"split")  # A run that had it whole had other steps.
             for part in parts:
-                self._add(part)
+                self._keep(part, is_last=part is parts[-1])
             self._note_unused_names(content)
 
-    def _add(self, *sides: encoding.Encoded) -> None:
-        length = max(len(ids) for ids, _ in sides)
+    def _keep(self, *sides: Encoded, is_last: bool = True) -> None:
+        self._check_length(*sides)
+        self._examples.add(*sides, is_last=is_last)
+
+    def _check_length(self, *sides: Encoded) -> None:
+        length = max((len(ids) for ids, _ in sides), default=0)
         if self._examples.max_length is None and self._context and length > self._context:
             raise ValueError(
                 f"the record has {length:,} tokens, and the model's context is {self._context:,}: "
                 "shorten it, or pass `max_length` to truncate long records"
             )
-        self._examples.add(*sides)
 
     def _note_unused_names(self, dialogue: Dialogue) -> None:
         """Few templates show who spoke. One conversation is enough to tell."""
-        if self._has_tried_names or not any(_has_speaker(message) for message in dialogue.messages):
-            return
-        self._has_tried_names, length = True, self._examples.max_length
-        both = (dialogue, dialogue._replace(messages=list(map(_without_speaker, dialogue.messages))))
-        named, nameless = (encoding.encode_dialogue(self._tokenizer, each, length) for each in both)
-        if named == nameless:
-            self._examples.unused.append("a message's name")
+        nameless = dialogue._replace(messages=list(map(_without_speaker, dialogue.messages)))
+        if not self._has_tried_names and nameless != dialogue:
+            self._has_tried_names, length = True, self._examples.max_length
+            if self._dialogue(dialogue, length) == self._dialogue(nameless, length):
+                self._examples.unused.append("a message's name")
+
+    def _dialogue(self, dialogue: Dialogue, max_length: int | None) -> list[Encoded]:
+        messages, tools, variables = dialogue
+        if self._tokenizer.has_chat_template:
+            return self._tokenizer.encode_answers(
+                messages, tools=tools, variables=variables, max_length=max_length
+            )
+        extras: list[str] = [key for m in messages for key in m if key in ("tool_calls", "reasoning_content")]
+        extras += ["tools"] * bool(tools) + list(variables or ())
+        if extras or [message["role"] for message in messages] != ["user", "assistant"]:
+            raise ValueError(
+                "this model has no chat template, so it takes only text, or one prompt and its answer"
+                + (f" without {extras[0]!r}" if extras else "")
+            )
+        prompt, answer = (message["content"] for message in messages)
+        return self._after(prompt, prompt + answer) if is_learned(messages[1]) else []
+
+    def _after(self, start: str, *texts: str) -> list[Encoded]:
+        """Texts that begin with `start`, of which the rest and an end token are learned."""
+        prompt, encoded = (
+            self._tokenizer.encode(start),
+            [self._tokenizer.encode(t) + self._eos for t in texts],
+        )
+        given = min(shared_length(prompt, ids) for ids in encoded)
+        return [(ids, [index >= given for index in range(len(ids))]) for ids in encoded]
+
+    def _text(self, text: str) -> Encoded:
+        """A text that has been through a chat template keeps its control tokens, and its own end."""
+        tokenizer = self._tokenizer
+        ids = tokenizer.encode(text, special=True)
+        trimmed = ids if text == text.rstrip() else tokenizer.encode(text.rstrip(), special=True)
+        if not text or not (trimmed and trimmed[-1] in tokenizer.stop_ids):
+            ids += self._eos
+        return ids, [bool(text) and index >= tokenizer.adds_bos for index in range(len(ids))]
+
+    def _segments(self, segments: Segments) -> Encoded:
+        """As in axolotl, each is encoded alone and no end token is added."""
+        ids: list[int] = []
+        mask: list[bool] = []
+        for text, learned in segments.parts:
+            part = self._tokenizer.encode(text, special=True, bos=self._tokenizer.adds_bos and not ids)
+            ids += part
+            mask += [learned] * len(part)
+        return ids, mask
+
+    def _windows(self, text: str) -> Iterator[Encoded]:
+        """Each starts with BOS or with the last token of the one before, so each token is learned once."""
+        length = self._examples.max_length or min(WINDOW, self._context or WINDOW)
+        first = self._tokenizer.encode("")
+
+        def window(ids: list[int]) -> Encoded:
+            return first + ids[len(first) :], [True] * len(ids)
+
+        chunks = (text[at : at + _CHUNK] for at in range(0, len(text), _CHUNK))
+        ids: list[int] = []
+        for part in itertools.chain(ids_in_parts(self._tokenizer, chunks), [self._eos]):
+            ids += part
+            starts = range(0, len(ids) - length + 1, length - 1)
+            yield from (window(ids[start : start + length]) for start in starts)
+            del ids[: len(starts) * (length - 1)]
+        if len(ids) > 1:
+            yield window(ids)
 
 
 def _said(content: Content) -> Any:
-    """What the digest covers. Checkpoints hold it, so that of a text or of plain messages must not change."""
+    """What the digest covers. Checkpoints hold it, so it must not change for a record that reads the same."""
     if isinstance(content, Preference):
         return {"chosen": _said(content.chosen), "rejected": _said(content.rejected)}
     if not isinstance(content, Dialogue):
@@ -155,11 +245,5 @@ def _said(content: Content) -> Any:
     return [messages, content.tools, content.variables] if content.tools or content.variables else messages
 
 
-def _has_speaker(message: Mapping[str, Any]) -> bool:
-    return "name" in message and message["role"] != "tool"
-
-
-def _without_speaker(message: dict[str, Any]) -> dict[str, Any]:
-    return (
-        {key: value for key, value in message.items() if key != "name"} if _has_speaker(message) else message
-    )
+def _without_speaker(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key != "name" or message["role"] == "tool"}

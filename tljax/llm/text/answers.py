@@ -9,8 +9,7 @@ import re
 from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
-from tljax.llm.text.conversation import Conversation
-from tljax.llm.text.messages import REASONING_KEYS, Message, is_learned
+from tljax.llm.text.messages import REASONING_KEYS, Conversation, Message, is_learned
 from tljax.llm.text.template import MARK, THINK, shared_length, unescaped
 from tljax.llm.text.vocabulary import SHIELD
 

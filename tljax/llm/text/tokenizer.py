@@ -10,8 +10,7 @@ from tljax.llm.files import ModelFile
 from tljax.llm.files.token_table import TokenType
 from tljax.llm.text.answers import Answers, Transcript
 from tljax.llm.text.codecs import Codec, codec_for, utf8
-from tljax.llm.text.conversation import Conversation
-from tljax.llm.text.messages import Messages, Tools, check_text
+from tljax.llm.text.messages import Conversation, Messages, Tools, check_text
 from tljax.llm.text.stream import TextStream
 from tljax.llm.text.template import ChatTemplate, shared_length
 from tljax.llm.text.vocabulary import PREFIX, SHIELD, Specials, Vocabulary, sampling_settings, suppressed_ids

@@ -44,10 +44,15 @@ class Request:
     data: Source | None
     count: int
     columns: Columns | None
+    encoding: str | None = None
 
 
 def requested(
-    calibrate: bool | Source | None, count: int, columns: Columns | None, by_default: bool = False
+    calibrate: bool | Source | None,
+    count: int,
+    columns: Columns | None,
+    encoding: str | None,
+    by_default: bool = False,
 ) -> Request | None:
     """None for a run that does not calibrate. With `by_default` it needs tokens, asked for or not."""
     if not (is_given(calibrate) or by_default):
@@ -62,7 +67,7 @@ def requested(
     data = None if isinstance(calibrate, bool) else calibrate
     if columns and data is None:
         raise ValueError("`columns` names the fields of data, but `calibrate` gives none")
-    return Request(data, count, columns)
+    return Request(data, count, columns, encoding)
 
 
 def is_given(calibrate: object) -> bool:
@@ -88,7 +93,9 @@ class Calibration:
                 self._draft, tokenizer, config, request.count, lambda share: report("sampling", share)
             )
         else:
-            self._tokens = tokens.from_data(request.data, request.columns, tokenizer, config, request.count)
+            self._tokens = tokens.from_data(
+                request.data, request.columns, tokenizer, config, request.count, request.encoding
+            )
 
     def costs(self, options: Mapping[str, Sequence[str]]) -> dict[str, dict[str, float]]:
         """An estimate of the KL that each of the types in `options` would add."""

@@ -38,20 +38,28 @@ class Tokens(NamedTuple):
 
 
 def from_data(
-    source: Source, columns: Columns | None, tokenizer: Tokenizer, config: Config, count: int
+    source: Source,
+    columns: Columns | None,
+    tokenizer: Tokenizer,
+    config: Config,
+    count: int,
+    encoding: str | None = None,
 ) -> Tokens:
-    """Up to `count` tokens, drawn from all over the data."""
-    examples = data.read(source, tokenizer, min(2 * WINDOW, config.context_length), columns)
-    if len(examples) < 2 and not examples.are_pairs:
-        (only,) = examples
-        if len(only.tokens) < 4:
-            raise ValueError(
-                f"{examples.name} is too short to calibrate on: it has {len(only.tokens)} tokens"
-            )
-        return _split(np.array_split(only.tokens, 2), count)
-    order = np.random.default_rng(0).permutation(len(examples))
-    shuffled = (side.tokens for i in order for side in (examples[i] if examples.are_pairs else [examples[i]]))
-    return _split(_up_to(shuffled, count + _held_out(count)), count)
+    """Up to `count` tokens, drawn from all over the data. A long record is cut into windows, as a text is."""
+    examples = data.read(source, tokenizer, None, columns, encoding=encoding)
+    length, first = min(2 * WINDOW, config.context_length), np.array(tokenizer.encode(""), np.int32)
+    sides = (side.tokens for item in examples for side in (item if examples.are_pairs else [item]))
+    texts = [
+        np.concatenate([first, ids[at : at + length - len(first)]])
+        for ids in sides
+        for at in range(len(first), len(ids), length - len(first))
+    ]
+    if len(texts) < 2:
+        if len(texts[0]) < 4:
+            raise ValueError(f"{examples.name} is too short to calibrate on: it has {len(texts[0])} tokens")
+        return _split(np.array_split(texts[0], 2), count)
+    order = np.random.default_rng(0).permutation(len(texts))
+    return _split(_up_to((texts[i] for i in order), count + _held_out(count)), count)
 
 
 def sampled(
