@@ -34,7 +34,7 @@ plugins:
         python:
           paths: [.]
           options:
-            extensions: [scripts/fence_examples.py]
+            extensions: [scripts/fence_examples.py, scripts/show_options.py]
             filters: ["!^_", "^__call__$"]
             inherited_members: true
             merge_init_into_class: true

@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -108,10 +109,13 @@ def _show(model: str, paths: list[Path], options: Options) -> None:
     file = open_model(model)
     tokenizer = Tokenizer.from_file(file)
     context, encoding = read_config(file).context_length, options.encoding
-    datasets = [
-        data.read(path, tokenizer, options.max_length, options.columns, context=context, encoding=encoding)
-        for path in paths
-    ]
+    with warnings.catch_warnings(action="ignore", category=data.DataWarning):  # The summary says it all.
+        datasets = [
+            data.read(
+                path, tokenizer, options.max_length, options.columns, context=context, encoding=encoding
+            )
+            for path in paths
+        ]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack the data's characters.
     for dataset in datasets:

@@ -17,7 +17,7 @@ from typing import Any, TextIO
 import jax
 
 from tljax._extras import require
-from tljax.llm.data import Examples, Source, read
+from tljax.llm.data import DataWarning, Examples, Source, read
 from tljax.llm.files import open_model
 from tljax.llm.files.adapter import save
 from tljax.llm.files.disk import writing_to
@@ -129,10 +129,7 @@ class Run:
         if resumed:
             self._check_resumable(resumed, sources)
         for dataset in datasets:
-            if say:
-                say(dataset.summary())
-            elif dataset.truncated or dataset.skipped or dataset.unused:
-                warnings.warn(dataset.summary(), stacklevel=3)
+            self._say(dataset.summary())
         self._say(f"training on {len(self.examples):,} examples, holding out {len(self.held_out):,}")
 
     def train(
@@ -236,8 +233,13 @@ class Run:
         return resumed.identity[key] if isinstance(resumed.identity.get(key), int) else otherwise
 
     def _read(self, source: Source, options: Options) -> Examples:
-        how = {"context": self._config.context_length, "encoding": options.encoding}
-        return read(source, self._tokenizer, self._max_length, options.columns, **how)  # type: ignore[arg-type]
+        tokenizer, length, context = self._tokenizer, self._max_length, self._config.context_length
+        with warnings.catch_warnings():
+            if self._speaker:
+                warnings.simplefilter("ignore", DataWarning)  # The summary says it all.
+            return read(
+                source, tokenizer, length, options.columns, context=context, encoding=options.encoding
+            )
 
     def _check_resumable(self, resumed: Checkpoint, sources: list[Source]) -> None:
         if resumed.step > self.steps:
