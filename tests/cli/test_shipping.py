@@ -145,7 +145,7 @@ def test_every_adapter_applies():
         ("generate model.gguf -p a --lora absent.gguf --lora a.gguf", "absent.gguf: no such file"),
         ("export model.gguf a.gguf -o model.gguf", "is an input"),
         ("export model.gguf . -o b.gguf", "adapter_config.json"),
-        ("merge model.gguf a.gguf -o asked.jsonl", "is not a GGUF file"),
+        ("merge model.gguf a.gguf -o asked.jsonl", "is not a model"),
         ("merge model.gguf model.gguf -o b.gguf", "not a LoRA adapter"),
     ],
 )

@@ -212,10 +212,10 @@ def test_a_bad_weight_is_named_and_the_old_output_stays(tmp_path, out, name, val
     metadata, tensors = tiny_model(**SIZES)
     tensors[name] = Tensor.from_array(name, np.full(tensors[name].shape, value, np.float32))
     write_gguf(tmp_path / "bad.gguf", metadata, tensors)
-    out.write_bytes(b"earlier")
+    earlier = write_tiny_model(out).read_bytes()
     with pytest.raises(ValueError, match=f"tensor {name}: .*{message}"):
         quantize_file(tmp_path / "bad.gguf", out, mix)
-    assert out.read_bytes() == b"earlier"
+    assert out.read_bytes() == earlier
     assert {path.name for path in tmp_path.iterdir()} == {"bad.gguf", "out.gguf"}
 
 

@@ -23,7 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a folder, or a name ending in .gguf",
     )
     add("--overwrite", action="store_true", help="replace a trained adapter")
-    add("--multimodal", action="store_true", help="for a model that transformers loads with its vision tower")
+    add(
+        "--multimodal",
+        action=argparse.BooleanOptionalAction,
+        help="whether transformers loads the model with a vision tower (default: as it is published)",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -31,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
     kind = "adapter" if args.output.suffix.lower() == ".gguf" else "peft"
     config = read_config(file)
     targets = targets_among(config, file.tensors)
-    adapter = read_adapter(args.adapter, config, targets)
+    adapter = read_adapter(args.adapter, config, targets, file.tensors)
     check_output(args.output, kind, [file.path, args.adapter], args.overwrite)
     if kind == "adapter":
         write_adapter(args.output, adapter, config.architecture)

@@ -184,7 +184,7 @@ class OpenedModel:
         for path, strength in adapters:
             if not math.isfinite(strength):
                 raise ValueError(f"the strength of {path} must be finite, got {strength}")
-            updates = read_adapter(path, self.config, targets).items()
+            updates = read_adapter(path, self.config, targets, self.file.tensors).items()
             self._adapters.append({name: replace(own, scale=own.scale * strength) for name, own in updates})
         vectors = [(path, 1.0) for path in args.control_vector] + args.control_vector_scaled
         self._hooks = [read_control_vector(path, self.config, strength) for path, strength in vectors]

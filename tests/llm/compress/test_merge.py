@@ -12,6 +12,7 @@ from tests.llm.tiny_models import tiny_model, write_tiny_model
 from tljax import llm
 from tljax.llm import LowRank, lora
 from tljax.llm.files import open_model, values, write_gguf
+from tljax.llm.files.settings import read_config
 
 UP, DOWN = "blk.0.ffn_up", "blk.0.ffn_down"
 
@@ -44,7 +45,7 @@ def test_every_matrix_of_every_architecture_gets_its_updates(stored_model, tmp_p
     for target, update in (*products(first).items(), *products(second).items()):
         expected[f"{target}.weight"] += update.T if target == "token_embd" else update
     merged = open_model(tmp_path / "out.gguf")
-    assert llm.Config.from_file(merged) == model.config and merged.tensors.keys() == expected.keys()
+    assert read_config(merged) == model.config and merged.tensors.keys() == expected.keys()
     for key, tensor in merged.tensors.items():
         np.testing.assert_allclose(tensor.to_array(), expected[key], atol=1e-5, err_msg=key)
 
@@ -90,8 +91,8 @@ def test_refusals_leave_every_file_as_it_was(base, tmp_path):
     lora.save(saved, adapter, model)
     a, b = adapter[UP].a, adapter[UP].b
     for arguments, cause in [
-        ((adapter, path), "part of the model"),
-        ((saved, saved), "is the adapter"),
+        ((adapter, path), "is an input"),
+        ((saved, saved), "is an input"),
         (({}, out), "empty"),
         ((adapter, out, "Q9"), "unknown quantization type"),
         (({"output": adapter[UP]}, out), "no matrix of this model"),

@@ -4,6 +4,7 @@ import math
 import os
 import re
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 
 import jax
@@ -11,7 +12,8 @@ import numpy as np
 
 from tljax.llm.files import ModelFile, Tensor, read_gguf, write_gguf
 from tljax.llm.files.model_file import FLOAT_DTYPES, shown
-from tljax.llm.files.peft import WEIGHTS, check_finite, check_savable, read_peft
+from tljax.llm.files.peft import EMBEDDING, HEAD, PeftFolder, check_finite, check_savable, peft_folder
+from tljax.llm.files.peft_layout import is_unused
 from tljax.llm.model.config import Config
 from tljax.llm.model.low_rank import Adapter, LowRank, Targets, check_adapter
 from tljax.llm.model.transformer import Model, targets_of
@@ -55,23 +57,29 @@ def write_adapter(path: Path, adapter: Adapter, architecture: str) -> None:
 
 def load(path: str | os.PathLike[str], model: Model) -> dict[str, LowRank]:
     """Read a GGUF adapter or a PEFT folder, and check that it fits `model`."""
-    return jax.device_put(read_adapter(path, model.config, targets_of(model)))
+    tables = {
+        name: Tensor(name, table.type, table.shape, table.to_bytes)
+        for name, table in ((EMBEDDING, model.embedding), (HEAD, model.head))
+        if table is not None
+    }
+    return jax.device_put(read_adapter(path, model.config, targets_of(model), tables))
 
 
-def read_adapter(path: str | os.PathLike[str], config: Config, targets: Targets) -> dict[str, LowRank]:
-    """As NumPy arrays."""
+def read_adapter(
+    path: str | os.PathLike[str], config: Config, targets: Targets, base: Mapping[str, Tensor]
+) -> dict[str, LowRank]:
+    """As NumPy arrays. `base` has the model's embedding and head, of which a PEFT folder may hold copies."""
     path = Path(path).expanduser()
-    if path.suffix == ".safetensors" and path.name != WEIGHTS:
-        raise ValueError(f"{path} is neither a GGUF adapter nor a PEFT folder")
-    if path.is_dir() or path.name == WEIGHTS:
-        return read_peft(path if path.is_dir() else path.parent, config, targets)
+    if folder := peft_folder(path):
+        return PeftFolder(folder).adapter(config, targets, base)
     file = read_gguf(path)
     _check_kind(file, config.architecture)
     alpha = file.setting("adapter.lora.alpha", float, 0.0)
     if not math.isfinite(alpha):
         raise ValueError(f"{path} has an alpha of {alpha}")
     try:
-        adapter = {name: _read_update(file, name, alpha) for name in _updated_weights(file)}
+        names = [name for name in _updated_weights(file) if not is_unused(name, config)]
+        adapter = {name: _read_update(file, name, alpha) for name in names}
         check_finite(adapter)
         check_adapter(adapter, targets)
     except ValueError as error:

@@ -82,8 +82,8 @@ class ModelFile:
 
     def origin(self) -> str:
         """The model's hub id or folder, as transformers would load it, or else the file's name."""
-        if repository := self.setting(REPOSITORY, str, ""):
-            return repository
+        if REPOSITORY in self.metadata:  # It is empty in a merged model, which no repository holds.
+            return self.setting(REPOSITORY, str) or self.path.name
         if self.path.is_dir():
             return str(self.path.resolve())
         url = self.setting("general.source.repo_url", str, "")

@@ -6,6 +6,8 @@ import os
 import re
 import statistics
 import warnings
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,50 +16,61 @@ import numpy as np
 from tljax._extras import require
 from tljax.llm.files.disk import read_json
 from tljax.llm.files.model_file import ModelFile, Tensor, shown
-from tljax.llm.files.outputs import replacing
-from tljax.llm.files.peft_layout import PeftLayout
-from tljax.llm.files.pretrained.names import is_skipped, without_prefix
+from tljax.llm.files.outputs import check_output, replacing
+from tljax.llm.files.peft_layout import PeftLayout, is_loaded_with_tower, is_unused
+from tljax.llm.files.pretrained.conventions import converted
+from tljax.llm.files.pretrained.names import gguf_name, is_skipped, renamed, without_prefix
 from tljax.llm.files.pretrained.safetensors import read_safetensors
+from tljax.llm.files.pretrained.settings import read_settings
+from tljax.llm.files.pretrained.tokenizer import tokenizer_metadata
+from tljax.llm.files.settings import gemma3_query_size
+from tljax.llm.files.values import decoded, differs_by_rounding, stored_rows
 from tljax.llm.model.config import Config
 from tljax.llm.model.low_rank import Adapter, LowRank, Targets, check_adapter
 from tljax.llm.model.transformer import Model, targets_of
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 _ROOT = "base_model.model."
-_FACTOR_NAME = re.compile(r"(.+)\.lora_(?:embedding_([AB])|([AB])\.weight)")
-# Settings under which an adapter is more than `scale · b @ a` on the model as it stands.
+_FACTOR_NAME = re.compile(r"(.+)\.lora_(?:embedding_([AB])|([AB])\.weight|(m)agnitude_vector(?:\.weight)?)")
+_TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
+_USE_MERGE = ": write the tuned model with tljax merge, or llm.merge in Python, and use that"
+# The variants of LoRA that not even `merge` applies.
 _UNSUPPORTED = (
     "alora_invocation_tokens",
     "arrow_config",
     "kasa_config",
     "layer_replication",
     "lora_bias",
-    "modules_to_save",
-    "trainable_token_indices",
     "use_bdlora",
-    "use_dora",
     "use_qalora",
 )
 _CHANGE_THE_BASE = ("astra", "corda", "loftq", "lora_ga", "olora", "pissa")
 
 
 def save_peft(
-    folder: str | os.PathLike[str], adapter: Adapter, model: Model, *, multimodal: bool = False
+    folder: str | os.PathLike[str], adapter: Adapter, model: Model, *, multimodal: bool | None = None
 ) -> None:
     """Write an adapter for `model` as a folder that `peft.PeftModel.from_pretrained` reads.
 
-    Pass `multimodal` if transformers will load the model with its vision tower, which moves its layers.
+    It replaces an earlier adapter in `folder`, and refuses a model's folder.
+
+    Args:
+        multimodal: whether transformers will load the model with its vision tower, which moves its layers.
+            By default the adapter fits the model as it is published.
     """
     write_peft(Path(folder).expanduser(), adapter, model.config, targets_of(model), multimodal)
 
 
-def write_peft(folder: Path, adapter: Adapter, config: Config, targets: Targets, multimodal: bool) -> None:
+def write_peft(
+    folder: Path, adapter: Adapter, config: Config, targets: Targets, multimodal: bool | None
+) -> None:
     check_adapter(adapter, targets)
     check_savable(adapter)
-    if (folder.exists() and not folder.is_dir()) or (folder / "config.json").exists():
-        raise ValueError(f"{folder} is a file or a model's folder: give the adapter a folder of its own")
+    check_output(folder, "peft")
     layout = PeftLayout(config, targets)
-    prefix = "model.language_model." if multimodal or config.architecture == "qwen3vl" else "model."
+    has_tower = is_loaded_with_tower(config) if multimodal is None else multimodal
+    prefix = "model.language_model." if has_tower else "model."
     updates = layout.exported(adapter)
     arrays: dict[str, np.ndarray] = {}
     modules, parameters, ranks, alphas = [], [], {}, {}
@@ -83,6 +96,7 @@ def write_peft(folder: Path, adapter: Adapter, config: Config, targets: Targets,
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": config.origin.name or None,
         "r": rank,
         "lora_alpha": alpha,
         "rank_pattern": {target: own for target, own in ranks.items() if own != rank},
@@ -107,77 +121,196 @@ def check_finite(adapter: Adapter) -> None:
             raise ValueError(f"the adapter's {shown(name)} holds NaN or infinity")
 
 
-def read_peft(folder: Path, config: Config, targets: Targets) -> dict[str, LowRank]:
-    if not (folder / CONFIG).exists():
-        raise FileNotFoundError(
-            f"{folder} is no adapter: it is neither a GGUF file nor a folder with {CONFIG}"
+def peft_folder(path: Path) -> Path | None:
+    """The folder that `path` names, itself or by its weights. None for any other file."""
+    if path.suffix == ".safetensors" and path.name != WEIGHTS:
+        raise ValueError(f"{path} is neither a GGUF adapter nor a PEFT folder")
+    return path if path.is_dir() else path.parent if path.name == WEIGHTS else None
+
+
+class PeftFolder:
+    """A folder's low-rank updates, and the whole tensors and trained token rows that it saves beside them."""
+
+    def __init__(self, folder: Path) -> None:
+        if not (folder / CONFIG).exists():
+            raise FileNotFoundError(
+                f"{folder} is no adapter: it is neither a GGUF file nor a folder with {CONFIG}"
+            )
+        given = {key: value for key, value in read_json(folder / CONFIG).items() if value is not None}
+        self._folder, self._settings = folder, ModelFile(folder / CONFIG, given, {})
+        _check_settings(self._settings)
+        if not (folder / WEIGHTS).exists():
+            hint = "; pickled weights are not read" if (folder / "adapter_model.bin").exists() else ""
+            raise FileNotFoundError(f"{folder} has no {WEIGHTS}{hint}")
+        # All by transformers' names. A module's factors are "A", "B", and for DoRA the magnitude "m".
+        self._factors: dict[str, dict[str, np.ndarray]] = {}
+        self._saved: dict[str, Tensor] = {}
+        self._token_rows: dict[str, Tensor] = {}
+        tensors = {key.removeprefix(_ROOT): t for key, t in read_safetensors(folder / WEIGHTS).items()}
+        for name, tensor in tensors.items():
+            if not is_skipped(name):
+                self._sort(name, tensor)
+        if not (self._factors or self._saved or self._token_rows):
+            raise self._error("the adapter holds no tensors of a language model")
+        if skipped := sum(map(is_skipped, tensors)):
+            warnings.warn(
+                f"{folder}: skipped {skipped} tensors of parts that text does not pass through", stacklevel=1
+            )
+
+    def _sort(self, name: str, tensor: Tensor) -> None:
+        if match := _FACTOR_NAME.fullmatch(name):
+            if len(tensor.shape) != (1 if match[4] else 2) or 0 in tensor.shape:
+                raise self._error(f"the tensor {shown(name)} has the shape {tensor.shape}")
+            self._factors.setdefault(match[1], {})[match[2] or match[3] or match[4]] = tensor.to_array()
+        elif name.endswith(_TOKEN_ROWS):
+            self._token_rows[name.removesuffix(_TOKEN_ROWS)] = tensor
+        elif ".original_module." not in name:  # the frozen module of which PEFT trained a copy
+            name = re.sub(r"\.(base_layer|token_adapter|modules_to_save)(?=\.)", "", name)
+            self._saved[name] = replace(tensor, name=name)
+
+    def adapter(self, config: Config, targets: Targets, base: Mapping[str, Tensor]) -> dict[str, LowRank]:
+        """The updates of a folder that changes nothing else. `base` has the model's embedding and head."""
+        changes = ["has DoRA's magnitudes (use_dora)" for own in self._factors.values() if "m" in own]
+        changes += [f"trains rows of {shown(name)} (trainable_token_indices)" for name in self._token_rows]
+        for name, tensor in self._saved.items():
+            # PEFT saves the frozen table beside an update to the embedding or the head.
+            own = gguf_name(name, config.architecture)
+            is_table = own in (EMBEDDING, HEAD)
+            if not is_table or not differs_by_rounding(tensor, base.get(str(own), base[EMBEDDING])):
+                changes.append(f"replaces {shown(name)} (by modules_to_save, bias or a saved embedding)")
+        if changes:
+            raise self._error(f"the adapter {changes[0]}, which plain LoRA cannot hold{_USE_MERGE}")
+        return self.updates(config, targets)[0]
+
+    def updates(self, config: Config, targets: Targets) -> tuple[dict[str, LowRank], dict[str, np.ndarray]]:
+        """The updates by GGUF name, and DoRA's magnitudes [out, 1], which are 0 in rows that have none."""
+        layout, adapter, magnitudes = PeftLayout(config, targets), {}, {}
+        names = {layout.module(name, ""): name for name in layout.targets}
+        try:
+            for module, factors in self._factors.items():
+                target = _target(module, self._factors, self._settings)
+                if "A" not in factors or "B" not in factors:
+                    raise ValueError(f"the adapter has half a pair for {shown(module)}")
+                if (name := names.get(without_prefix(target).removesuffix(".weight"))) is None:
+                    if is_unused(gguf_name(target, config.architecture) or "", config):
+                        continue
+                    raise ValueError(_cannot_adapt(target))
+                a, b, (*stack, _, k) = factors["A"], factors["B"], layout.targets[name]
+                if stack and len(a) % stack[0] == 0 == b.shape[1] % stack[0]:
+                    a, b = a.reshape(*stack, -1, a.shape[1]), b.reshape(len(b), -1, *stack).transpose(2, 0, 1)
+                if name.endswith("ffn_gate_inp") and not target.endswith("proj"):
+                    target += ".weight"
+                adapter[name] = LowRank(a, b, _scale(self._settings, target, b.shape[-1]))  # type: ignore[arg-type]
+                if "m" in factors:  # As the b of an update, they are reordered and joined like its rows.
+                    magnitudes[name] = LowRank(np.ones((1, k), np.float32), factors["m"][:, None])  # type: ignore[arg-type]
+            for found in (adapter, magnitudes):
+                check_finite(found)
+                check_adapter(found, layout.targets)
+        except ValueError as error:
+            raise self._error(str(error)) from None
+        return layout.imported(adapter), {
+            name: np.asarray(m.b) for name, m in layout.imported(magnitudes).items()
+        }
+
+    def replacements(self, file: ModelFile, config: Config) -> dict[str, Tensor]:
+        """The tensors that take the place of those in `file`, in GGUF's form. A head may be untied."""
+        architecture = config.architecture
+        keys = {key.removeprefix(f"{architecture}."): value for key, value in file.metadata.items()}
+        keys["attention.key_length"] = config.head_dim
+        usual = gemma3_query_size(config.layers, config.width, config.heads, config.head_dim)
+        settings = (
+            read_settings(file.path / "config.json")[0]
+            if file.path.is_dir()
+            else ModelFile(self._settings.path, {"query_pre_attn_scalar": usual}, {})
         )
-    settings = ModelFile(
-        folder / CONFIG, {k: v for k, v in read_json(folder / CONFIG).items() if v is not None}, {}
+        found = {
+            tensor.name: converted(tensor, architecture, keys, settings)
+            for tensor in renamed(self._folder, self._saved.values(), architecture)
+            if not is_unused(tensor.name, config)
+        }
+        for name in found.keys() - file.tensors.keys() - {HEAD}:
+            raise self._error(f"the adapter replaces {name}, which is no tensor of this model")
+        is_tied = HEAD not in file.tensors
+        for module, rows in self._token_rows.items():
+            if (name := gguf_name(module, architecture) or "") not in (EMBEDDING, HEAD):
+                raise self._error(f"trainable tokens in {shown(module)} are not supported")
+            table = found.get(name) or file.tensors[EMBEDDING if is_tied else name]
+            found[name] = self._with_rows(replace(table, name=name), module, rows)
+            if is_tied and not self._has_own_copy(HEAD):
+                found[HEAD] = replace(found[name], name=HEAD)
+        return self._untied(found, file.tensors[EMBEDDING]) if is_tied else found
+
+    def tokenizer(self, file: ModelFile, vocab_size: int) -> dict[str, Any]:
+        """The keys that change in `file` if the folder was saved with a tokenizer that has other tokens."""
+        architecture, tokens = file.setting("general.architecture", str), "tokenizer.ggml.tokens"
+        own = tokenizer_metadata(self._folder, {"model_type": architecture}, vocab_size)
+        if tokens not in own and vocab_size != (size := file.tensors[EMBEDDING].shape[0]):
+            raise self._error(
+                f"its embedding has {vocab_size:,} rows and the model's {size:,}, but it has no tokenizer "
+                "to name them: save the tokenizer into the folder"
+            )
+        if own.get(tokens) in (None, file.metadata.get(tokens)):
+            return {}
+        kept = ("general.name", "tokenizer.ggml.pre")
+        return {key: value for key, value in own.items() if key not in kept} | {
+            f"{architecture}.vocab_size": vocab_size
+        }
+
+    def _untied(self, found: dict[str, Tensor], table: Tensor) -> dict[str, Tensor]:
+        """On a tied model, a saved table is both embedding and head, unless PEFT trained a copy of one."""
+        shared = next(
+            (found[n] for n in (EMBEDDING, HEAD) if n in found and not self._has_own_copy(n)), table
+        )
+        embedding, head = (found.pop(name, shared) for name in (EMBEDDING, HEAD))
+        if embedding is not table:
+            found[EMBEDDING] = replace(embedding, name=EMBEDDING)
+        is_adapted = any(module.endswith(("embed_tokens", "lm_head")) for module in self._factors)
+        if is_adapted or (head is not embedding and not np.array_equal(head.read(), embedding.read())):
+            found[HEAD] = replace(head, name=HEAD)
+        return found
+
+    def _has_own_copy(self, name: str) -> bool:
+        values, module = self._settings.metadata, "embed_tokens" if name == EMBEDDING else "lm_head"
+        listed = values.get("modules_to_save")
+        is_listed = isinstance(listed, list) and any(str(own).endswith(module) for own in listed)
+        return is_listed and not values.get("ensure_weight_tying")
+
+    def _with_rows(self, table: Tensor, module: str, rows: Tensor) -> Tensor:
+        ids = self._settings.metadata.get("trainable_token_indices")
+        if isinstance(ids, dict):
+            ids = next((own for key, own in ids.items() if module.endswith(key)), None)
+        are_ids = isinstance(ids, list) and all(type(i) is int and 0 <= i < table.shape[0] for i in ids)
+        if not are_ids or rows.shape != (len(ids or ()), table.shape[1]):
+            raise self._error(f"trainable_token_indices does not match the rows saved for {shown(module)}")
+
+        def read() -> np.ndarray:
+            values = decoded(stored_rows(table)[0], table.type)
+            values[ids] = rows.to_array()
+            return values.ravel().view(np.uint8)
+
+        return replace(table, type="F32", read=read)
+
+    def _error(self, reason: str) -> ValueError:
+        return ValueError(f"{self._folder}: {reason}")
+
+
+def _cannot_adapt(target: str) -> str:
+    can_merge = target.endswith(
+        ("embed_tokens", "lm_head", "shared_expert_gate", "per_layer_model_projection")
     )
-    _check_settings(settings)
-    if not (folder / WEIGHTS).exists():
-        hint = "; pickled weights are not read" if (folder / "adapter_model.bin").exists() else ""
-        raise FileNotFoundError(f"{folder} has no {WEIGHTS}{hint}")
-    layout, tensors, adapter = PeftLayout(config, targets), read_safetensors(folder / WEIGHTS), {}
-    names = {layout.module(name, ""): name for name in layout.targets}
-    try:
-        factors = _factors(folder, tensors)
-        for module, (a, b) in factors.items():
-            target = _target(module, factors, settings)
-            if (name := names.get(without_prefix(target).removesuffix(".weight"))) is None:
-                raise ValueError(
-                    f"the adapter updates {shown(target)}, which llama.cpp cannot adapt in this model"
-                )
-            *stack, _, _ = layout.targets[name]
-            if stack and len(a) % stack[0] == 0 == b.shape[1] % stack[0]:
-                a, b = a.reshape(*stack, -1, a.shape[1]), b.reshape(len(b), -1, *stack).transpose(2, 0, 1)
-            if name.endswith("ffn_gate_inp") and not target.endswith("proj"):
-                target += ".weight"
-            adapter[name] = LowRank(a, b, _scale(settings, target, b.shape[-1]))  # type: ignore[arg-type]
-        check_finite(adapter)
-        check_adapter(adapter, layout.targets)
-    except ValueError as error:
-        raise ValueError(f"{folder}: {error}") from None
-    return layout.imported(adapter)
+    hint = _USE_MERGE * can_merge
+    return f"the adapter updates {shown(target)}, which llama.cpp cannot adapt in this model{hint}"
 
 
 def _check_settings(settings: ModelFile) -> None:
     values = settings.metadata
     refused = [key for key in _UNSUPPORTED if values.get(key)]
     refused += ["peft_type"] * (settings.setting("peft_type", str) != "LORA")
-    refused += ["bias"] * (values.get("bias", "none") != "none")
     refused += ["init_lora_weights"] * str(values.get("init_lora_weights")).lower().startswith(
         _CHANGE_THE_BASE
     )
     if refused:
-        raise ValueError(
-            f"{settings.path}: {refused[0]} = {shown(values[refused[0]])} is not supported, only plain LoRA"
-        )
-
-
-def _factors(folder: Path, tensors: dict[str, Tensor]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """A and B by the path of their module."""
-    found: dict[str, dict[str, np.ndarray]] = {}
-    outside = 0
-    for key, tensor in tensors.items():
-        name = key.removeprefix(_ROOT)
-        if is_skipped(name):
-            outside += 1
-        # PEFT stores the frozen table beside an update to the embedding or the head.
-        elif not name.endswith(("embed_tokens.base_layer.weight", "lm_head.base_layer.weight")):
-            if (match := _FACTOR_NAME.fullmatch(name)) is None or len(tensor.shape) != 2 or 0 in tensor.shape:
-                raise ValueError(f"the tensor {shown(key)} is not a matrix lora_A or lora_B")
-            found.setdefault(match[1], {})[match[2] or match[3]] = tensor.to_array()
-    if not found:
-        raise ValueError("the adapter holds no tensors of a language model")
-    for module in (module for module, pair in found.items() if len(pair) < 2):
-        raise ValueError(f"the adapter has half a pair for {shown(module)}")
-    if outside:
-        warnings.warn(
-            f"{folder}: skipped {outside} tensors of parts that text does not pass through", stacklevel=1
-        )
-    return {module: (pair["A"], pair["B"]) for module, pair in found.items()}
+        raise ValueError(f"{settings.path}: {refused[0]} = {shown(values[refused[0]])} is not supported")
 
 
 def _target(module: str, modules: dict[str, Any], settings: ModelFile) -> str:

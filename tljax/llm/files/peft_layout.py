@@ -1,5 +1,7 @@
-"""Where transformers keeps each matrix that an adapter may update, and in which order its rows are."""
+"""Where transformers keeps the matrices that adapters update, how it fuses them, and its order of rows."""
 
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,9 +9,11 @@ import numpy as np
 
 from tljax.llm.files.pretrained.conventions import reordering
 from tljax.llm.files.pretrained.names import module_name
-from tljax.llm.files.regrouping import Groups, regrouped
 from tljax.llm.model.config import Config
 from tljax.llm.model.low_rank import Adapter, LowRank, Targets
+
+# By a matrix's name, the maps that it holds, each with its count of rows.
+Groups = Mapping[str, Mapping[str, int]]
 
 # Where an architecture's modules have other names than the usual.
 _OWN_MODULES = {
@@ -22,6 +26,29 @@ _OWN_MODULES = {
     "gemma4": {"ffn_gate_inp": "router.proj"},
     **{name: {"attn_qkv": "linear_attn.in_proj_qkv"} for name in ("qwen35", "qwen35moe")},
 }
+# The matrices that transformers fuses, beside the experts' gate and up projections.
+_FUSED = {"phi3": ("attn_qkv", "ffn_up")}
+# transformers loads these with their vision tower, if they have one. That puts the layers under
+# `language_model`. For a file that does not say, the published models with a tower are known by their depth.
+_LOADED_WITH_TOWER: dict[str, Callable[[int], bool]] = {
+    "gemma3": lambda layers: layers in (34, 48, 62),
+    "gemma4": lambda layers: True,
+    "mistral3": lambda layers: True,
+    "qwen3vl": lambda layers: True,
+}
+
+
+def is_loaded_with_tower(config: Config) -> bool:
+    if (usual := _LOADED_WITH_TOWER.get(config.architecture)) is None:
+        return False
+    stated = config.origin.has_vision_tower
+    return usual(config.layers) if stated is None else stated
+
+
+def is_unused(name: str, config: Config) -> bool:
+    """Whether a GGUF name is of the keys or values in a layer that shares an earlier layer's."""
+    match = re.match(r"blk\.(\d{1,9})\.attn_(k|v|k_norm)\b", name)
+    return match is not None and config.layers - config.shared_kv_layers <= int(match[1]) < config.layers
 
 
 class PeftLayout:
@@ -36,7 +63,7 @@ class PeftLayout:
             for part, rows in parts.items()
         }
         theirs = {part: {part: shape[-2]} for part, shape in shapes.items()}
-        fused = ["ffn_gate_up_exps", *(("attn_qkv", "ffn_up") if config.architecture == "phi3" else ())]
+        fused = ["ffn_gate_up_exps", *_FUSED.get(config.architecture, ())]
         for name in (f"blk.{layer}.{stem}" for layer in range(config.layers) for stem in fused):
             if (parts := self._fusion(name)) and parts.keys() <= theirs.keys():
                 theirs = {other: own for other, own in theirs.items() if other not in parts} | {name: parts}
@@ -74,8 +101,8 @@ class PeftLayout:
         return parts if parts and next(iter(parts)) not in targets else {name: targets[name][-2]}
 
     def _moved(self, adapter: Adapter, before: Groups, after: Groups, undo: bool) -> dict[str, LowRank]:
-        parts = regrouped(adapter, before, self._apart)
-        return regrouped(
+        parts = _regrouped(adapter, before, self._apart)
+        return _regrouped(
             {name: self._reordered(name, part, undo) for name, part in parts.items()}, self._apart, after
         )
 
@@ -92,3 +119,38 @@ class PeftLayout:
             return update
         order = np.argsort(found[1]) if undo else found[1]
         return replace(update, a=update.a[:, order]) if found[0] else replace(update, b=update.b[order])
+
+
+def _regrouped(adapter: Adapter, before: Groups, after: Groups) -> dict[str, LowRank]:
+    """The same change to each map, where `before` and `after` are two ways of storing the maps."""
+    parts: dict[str, LowRank] = {}
+    for name, update in adapter.items():
+        blocks = np.split(np.asarray(update.b), np.cumsum(list(before[name].values()))[:-1], -2)
+        parts |= {
+            part: _update(update.a, b, update.scale) for part, b in zip(before[name], blocks, strict=True)
+        }
+    return {name: _joined(parts, rows) for name, rows in after.items() if rows.keys() & parts.keys()}
+
+
+def _joined(parts: Adapter, rows: Mapping[str, int]) -> LowRank:
+    """Parts that share their `a` keep their rank. Otherwise ranks add up, and `b` is block-diagonal."""
+    distinct: list[LowRank] = []
+    for update in (parts[name] for name in rows if name in parts):
+        distinct += [] if any(_share_a(update, other) for other in distinct) else [update]
+    scale = distinct[0].scale or 1.0
+
+    def block(name: str, column: LowRank) -> np.ndarray:
+        if name in parts and _share_a(parts[name], column):
+            return np.asarray(parts[name].b) * np.float32(parts[name].scale / scale)
+        return np.zeros((*column.b.shape[:-2], rows[name], column.b.shape[-1]), np.float32)
+
+    b = np.block([[block(name, column) for column in distinct] for name in rows])
+    return _update(np.concatenate([update.a for update in distinct], -2), b, scale)
+
+
+def _share_a(one: LowRank, other: LowRank) -> bool:
+    return np.array_equal(one.a, other.a)
+
+
+def _update(a: object, b: object, scale: float) -> LowRank:
+    return LowRank(np.asarray(a, np.float32), np.asarray(b, np.float32), scale)  # type: ignore[arg-type]

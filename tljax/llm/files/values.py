@@ -8,8 +8,12 @@ import numpy as np
 
 from tljax._extras import require
 from tljax.llm.files.model_file import FLOAT_DTYPES, ModelFile, Tensor
+from tljax.quant.formats import FORMATS
+from tljax.quant.quantizer import WRITABLE, encode
 
 _MOST_AT_ONCE = 1 << 22
+SAMPLED_WEIGHTS = 1 << 16
+_BF16_ERROR = 0.002  # as a share of the values
 
 
 def stored_rows(tensor: Tensor) -> np.ndarray:
@@ -60,3 +64,35 @@ def first_not_finite(file: ModelFile) -> str | None:
         if not all(np.isfinite(decoded(rows[block], tensor.type)).all() for block in row_blocks(tensor)):
             return tensor.name
     return None
+
+
+def bits(type: str) -> float:
+    """A format's size, for each weight."""
+    return 8 * FORMATS[type].block_bytes / FORMATS[type].block_size
+
+
+def usual_error(type: str) -> float:
+    """About how large a format's rounding error is, as a share of the weights."""
+    return 1.6 / 2 ** bits(type)
+
+
+def differs_by_rounding(exact: Tensor, rounded: Tensor) -> bool:
+    """Whether two matrices are the same one, but for rounding to the type of `rounded` or to bfloat16."""
+    if exact.shape != rounded.shape:
+        return False
+    one, other = stored_rows(exact), stored_rows(rounded)
+    sizes, errors = np.empty((2, exact.shape[0]))
+    for block in row_blocks(exact):
+        values = decoded(one[block], exact.type)
+        sizes[block[1]] = np.linalg.norm(values, axis=-1)
+        errors[block[1]] = np.linalg.norm(values - decoded(other[block], rounded.type), axis=-1)
+    if not np.isfinite(sizes).all():
+        return False
+    share = 1.5 * usual_error(rounded.type)
+    if rounded.type in WRITABLE:
+        sample = decoded(one[0, :: max(math.prod(exact.shape) // SAMPLED_WEIGHTS, 1)], exact.type)
+        error = decoded(encode(sample, rounded.type), rounded.type) - sample
+        share = float(np.linalg.norm(error) / (np.linalg.norm(sample) or 1))
+    expected = max(share, _BF16_ERROR) * np.maximum(sizes, 0.1 * sizes.mean())
+    # Training may move every row a little, or a few rows far.
+    return bool(np.linalg.norm(errors) <= 2 * np.linalg.norm(expected) and (errors <= 4 * expected).all())
