@@ -95,7 +95,7 @@ def test_devices_exchange_nothing_but_the_sum(model):
 
 @pytest.mark.parametrize("stop", [0, 4])
 def test_an_interrupted_run_resumes_to_the_same_bytes(inputs, unbroken, tmp_path, stop):
-    polls, output = itertools.count(), tmp_path / "a.gguf"
+    polls, output = itertools.count(-1), tmp_path / "a.gguf"
     with pytest.raises(KeyboardInterrupt):
         train(*inputs, output, interrupted=lambda: next(polls) == stop)
     assert read_checkpoint(tmp_path / "a.checkpoint").step == stop and not output.exists()
@@ -257,9 +257,12 @@ def test_a_run_replaces_no_adapter_but_its_own(inputs, model, output):
     other = output.read_bytes()
     with pytest.raises(ValueError, match=r"is a trained adapter.*`overwrite`"):
         train(*inputs, output, resume=True, steps=7)
-    with pytest.raises(KeyboardInterrupt):
-        train(*inputs, output, overwrite=True, interrupted=lambda: True)
-    assert output.read_bytes() == other
+    for polls, step in [([True], 6), ([False, True], 0)]:  # while it loads, and before its first step
+        with pytest.raises(KeyboardInterrupt):
+            train(*inputs, output, overwrite=True, interrupted=iter(polls).__next__)
+        assert (
+            output.read_bytes() == other and read_checkpoint(output.with_suffix(".checkpoint")).step == step
+        )
     train(*inputs, output, resume=True)
     assert output.read_bytes() != other
 

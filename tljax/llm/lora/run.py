@@ -142,6 +142,8 @@ class Run:
         self._leads = jax.process_index() == 0
         with self._claimed():
             self._load(devices)
+            if in_any_process(interrupted()):
+                raise KeyboardInterrupt  # Nothing has been replaced yet.
             if self._leads:
                 self._save_checkpoint()
                 _rewind(self.metrics, self.step)
@@ -279,8 +281,7 @@ class Run:
         self._trainer = trainer = Trainer(model, adapter, devices, options.remat, self._beta)
         self._state = trainer.replicate(self._resumed.state if self._resumed else trainer.initial)
         self._saved = (self.step, self._replaces) if self._resumed else None
-        self._untrained_held_out: float | None = None
-        self._held_out_loss = math.nan
+        self._held_out_loss = self._untrained_held_out = math.nan  # until they are measured
 
     # The loop
 
@@ -293,9 +294,8 @@ class Run:
         finite = self.step, self._state  # the last state that gave a finite loss
         sound = self.step, to_host(self._state)  # the last state that was seen not to have diverged
         if self.held_out and self.step == 0:
-            self._untrained_held_out = self._loss(self._state, self.held_out)
-            self._check_finite(self._untrained_held_out, self.held_out, finite)
-            yield {"step": 0, "held_out_loss": self._untrained_held_out}
+            self._check_finite(loss := self._untrained_loss(self.held_out), self.held_out, finite)
+            yield {"step": 0, "held_out_loss": loss}
         for done, examples in zip(range(self.step, self.steps), order, strict=False):
             if in_any_process(interrupted()):
                 raise KeyboardInterrupt
@@ -334,12 +334,12 @@ class Run:
 
     def _untrained_loss(self, examples: Sequence[Item]) -> float:
         """The first adapter changes nothing, so this is the model's own loss."""
-        if examples is self.held_out and self._untrained_held_out is not None:
-            return self._untrained_held_out
-        loss = self._loss(self._trainer.replicate(self._trainer.initial), examples)
-        if examples is self.held_out:
-            self._untrained_held_out = loss
-        return loss
+        untrained = self._trainer.replicate(self._trainer.initial)
+        if examples is not self.held_out:
+            return self._loss(untrained, examples)
+        if math.isnan(self._untrained_held_out):
+            self._untrained_held_out = self._loss(untrained, examples)
+        return self._untrained_held_out
 
     def _divergence(self, loss: float, probe: Sequence[Item]) -> str | None:
         """How the loss rose, if it did on a sample of the training data too, as overfitting never does."""
