@@ -103,6 +103,7 @@ def test_files_that_are_not_models_are_read_but_not_opened(tmp_path):
         assert read_gguf(tmp_path / "a.gguf").metadata.keys() == contents[0].keys()
         with refused(message):
             open_model(tmp_path / "a.gguf")
+        (tmp_path / "a.gguf").unlink()
 
 
 def test_paths_that_lead_to_no_model(tmp_path):

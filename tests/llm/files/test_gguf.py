@@ -214,11 +214,12 @@ ONES = Tensor.from_array("ones", np.ones(4, np.float32))
 )
 def test_failed_write_keeps_the_old_file_and_leaves_nothing(tmp_path, metadata, tensor, error, message):
     path = tmp_path / "a.gguf"
-    path.write_bytes(b"old")
+    write_gguf(path, {}, [ONES])
+    old = path.read_bytes()
     with pytest.raises(error, match=message):
         write_gguf(path, metadata, [ONES, tensor])
     assert list(tmp_path.iterdir()) == [path]
-    assert path.read_bytes() == b"old"
+    assert path.read_bytes() == old
 
 
 def test_bad_destinations(tmp_path):

@@ -1,7 +1,6 @@
 """What quantizing and merging share when they write a model."""
 
 import functools
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,12 +11,10 @@ import numpy as np
 from tljax._extras import require
 from tljax.llm.files import ModelFile, Tensor, write_gguf
 from tljax.llm.files.model_file import FLOAT_DTYPES
-from tljax.llm.files.reader import shard_names
 from tljax.llm.files.values import decoded, naming, row_blocks, stored_rows
 from tljax.quant.quantizer import encode
 
 _QUANTIZATION_VERSION = 2  # of ggml's block layouts
-_CHECKPOINT_SUFFIXES = {".safetensors", ".json", ".jinja", ".model", ".txt"}
 
 
 def metadata_for(file: ModelFile, file_type: int) -> dict[str, Any]:
@@ -27,15 +24,6 @@ def metadata_for(file: ModelFile, file_type: int) -> dict[str, Any]:
     }
     metadata.pop("general.alignment", None)  # llama.cpp reads only some; the default suits every reader
     return metadata
-
-
-def is_part_of(out: Path, source: Path) -> bool:
-    """Whether writing `out` would replace one of the files of a GGUF or of a folder."""
-    if source.is_dir():
-        files = [path for path in source.iterdir() if path.suffix in _CHECKPOINT_SUFFIXES]
-    else:
-        files = [source.with_name(name) for name in shard_names(source.name)]
-    return out.exists() and any(path.exists() and out.samefile(path) for path in files)
 
 
 def converted(tensor: Tensor, type: str) -> Tensor:
@@ -53,13 +41,6 @@ def converted(tensor: Tensor, type: str) -> Tensor:
 
     is_kept = type == tensor.type and type not in FLOAT_DTYPES
     return tensor if is_kept else replace(tensor, type=type, read=read)
-
-
-def refuse_inputs(out: Path, *inputs: object) -> None:
-    """Of `inputs`, only paths count."""
-    for path in inputs:
-        if isinstance(path, str | os.PathLike) and is_part_of(out, Path(path).expanduser()):
-            raise ValueError(f"{out} is an input of this run: choose another name for the output")
 
 
 def write_model(

@@ -68,13 +68,6 @@ def writing_to(path: Path, *stand_ins: Path) -> Iterator[None]:
         raise
 
 
-def check_writable(path: Path) -> None:
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
-    if path.exists() and not path.is_file():
-        raise ValueError(f"cannot write {path}: it exists and is not a regular file")
-
-
 @dataclass(frozen=True)
 class Span:
     """Calling it reads a span of a file. It maps nothing and shares no position, so threads may call it."""

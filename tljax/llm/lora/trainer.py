@@ -73,7 +73,9 @@ class Trainer:
     def _accumulate(self, state: State, batches: Iterable[Batch], differentiate: bool) -> tuple[Any, int]:
         totals, count, by_rows = None, 0, NamedSharding(self.mesh, _BY_ROWS)
         for batch in batches:
-            rows = Batch(*(jax.make_array_from_callback(x.shape, by_rows, x.__getitem__) for x in batch))
+            rows = jax.tree.map(
+                lambda x: jax.make_array_from_callback(x.shape, by_rows, x.__getitem__), batch
+            )
             arguments = state.parameters, self.model, rows
             if (kind := (differentiate, batch.tokens.shape)) not in self._programs:
                 self._programs[kind] = summed_loss.lower(self._settings, differentiate, *arguments).compile()
