@@ -1,7 +1,9 @@
 """A checkpoint's tokenizer, once in GGUF's form, against the libraries that made its files."""
 
+import base64
 import json
 
+import gguf
 import pytest
 import tokenizers
 
@@ -251,6 +253,64 @@ def test_each_place_for_a_chat_template(tmp_path):
     assert template() == "own\nfile"
 
 
+def test_named_templates_get_the_converter_s_keys(tmp_path):
+    def templates(metadata):
+        return {key: value for key, value in metadata.items() if key.startswith("tokenizer.chat_template")}
+
+    choices = [{"name": name, "template": f"for {name}"} for name in ("tool-use", "default")]
+    writer = gguf.GGUFWriter(None, "llama")
+    writer.add_chat_template(choices)
+    expected = {key: field.value for key, field in templates(writer.kv_data[0]).items()}
+    change_json(write_checkpoint(tmp_path) / "tokenizer_config.json", chat_template=choices)
+    assert len(expected) == 3 and templates(open_model(tmp_path).metadata) == expected
+
+    change_json(tmp_path / "tokenizer_config.json", chat_template=None)
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / "additional_chat_templates" / "tool_use.jinja").write_text("for tool-use")
+    (tmp_path / "chat_template.jinja").write_text("for default")
+    assert templates(open_model(tmp_path).metadata) == expected
+
+
+def write_tekken(folder, pattern=TEKKEN):
+    """Its last token lies past the size that it states, as in Mistral's files."""
+    words = [b"th", b"he", b"the", b" t", b" the", b"in", b"ing", b" a", b"  ", b"\xc3\xa9", b"12", b"is"]
+    ranked = [bytes([byte]) for byte in range(256)] + words
+    vocab = [{"rank": i, "token_bytes": base64.b64encode(x).decode()} for i, x in enumerate(ranked)]
+    control = [{"rank": i, "token_str": x} for i, x in enumerate(["<unk>", "<s>", "</s>", "[INST]", "<pad>"])]
+    sizes = {"default_num_special_tokens": 30, "default_vocab_size": 29 + len(ranked)}
+    described = {"config": {"pattern": pattern} | sizes, "vocab": vocab, "special_tokens": control}
+    write_json(folder / "tekken.json", described)
+
+
+def test_tekken_alone_is_a_tokenizer(tmp_path):
+    write_tekken(tmp_path)
+    for control in ({}, {"special_tokens": None}):
+        change_json(tmp_path / "tekken.json", **control)
+        tokenizer = open_tokenizer(tmp_path)[0]
+        assert tokenizer.encode("[INST]is the", special=True) == [1, 3, 30 + ord("i"), 30 + ord("s"), 290]
+        assert tokenizer.eos_id == 2
+    write_tekken(tmp_path, r"\w+")
+    with refused("the pattern .* is not supported"):
+        open_tokenizer(tmp_path)
+
+
+@pytest.mark.reference
+def test_tekken_gives_the_ids_of_transformers(tmp_path):
+    from transformers.integrations.mistral.tokenizer import MistralConverter
+
+    write_tekken(tmp_path)
+    ours, theirs = open_tokenizer(tmp_path)[0], MistralConverter(str(tmp_path / "tekken.json")).converted()
+    theirs = theirs.compile() if hasattr(theirs, "compile") else theirs
+    for text in [*TEXTS, *generated_texts(100), "[INST] the thing<SPECIAL_9>"]:
+        assert ours.encode(text, True, False) == list(theirs.encode(text, add_special_tokens=False).ids), text
+
+
+def test_a_vocabulary_that_is_not_read_is_refused(tmp_path):
+    (write_checkpoint(tmp_path) / "tokenizer.json").rename(tmp_path / "qwen.tiktoken")
+    with refused("qwen.tiktoken is not supported"):
+        open_model(tmp_path)
+
+
 def test_checkpoint_without_a_tokenizer_opens_but_does_not_encode(tmp_path):
     (write_checkpoint(tmp_path) / "tokenizer.json").unlink()
     tokenizer = Tokenizer.from_file(open_model(tmp_path))
@@ -285,7 +345,6 @@ def test_unsupported_tokenizer(tmp_path, message, changes):
         open_model(tmp_path)
 
 
-@pytest.mark.reference
 @pytest.mark.parametrize("options", [{}, {"add_dummy_prefix": False}, {"split_by_whitespace": False}])
 def test_ids_equal_sentencepiece(tmp_path, options):
     theirs = train_sentencepiece(tmp_path, **options)
@@ -295,7 +354,6 @@ def test_ids_equal_sentencepiece(tmp_path, options):
         assert ours.decode(theirs.encode(text)) == text
 
 
-@pytest.mark.reference
 @pytest.mark.parametrize("beside_tokenizer_json", [False, True])
 def test_user_defined_pieces_are_ordinary_text(tmp_path, beside_tokenizer_json):
     theirs = train_sentencepiece(tmp_path, user_defined_symbols=["\n", "▁▁"])
@@ -307,7 +365,6 @@ def test_user_defined_pieces_are_ordinary_text(tmp_path, beside_tokenizer_json):
     assert ours.decode(theirs.encode(text)) == text
 
 
-@pytest.mark.reference
 def test_unsupported_sentencepiece(tmp_path):
     for message, options in {
         "unigram is not supported": {"model_type": "unigram"},

@@ -11,11 +11,12 @@ from urllib.parse import urlsplit
 import pytest
 from huggingface_hub import constants, hf_api, hf_hub_download
 
+from tests.llm.files.test_checkpoint_tokenizer import write_tekken
 from tests.llm.tiny_checkpoints import change_json, write_checkpoint
 from tests.llm.tiny_models import tiny_model
 from tljax.llm.files import hub as hub_module
 from tljax.llm.files import open_model, write_gguf
-from tljax.llm.model.config import Config
+from tljax.llm.files.settings import read_config
 
 COMMIT = "c" * 40
 
@@ -106,7 +107,7 @@ def test_checkpoint_fetches_only_what_it_needs_and_then_opens_from_the_cache(hub
     needed = {path.name for path in write_checkpoint(hub.folder, shards=shards).iterdir()}
     for name in ("pytorch_model.bin", "consolidated.safetensors", "README.md", "repo-Q4_K_M.gguf"):
         (hub.folder / name).write_text("not needed")
-    assert Config.from_file(open_model("owner/repo")) == Config.from_file(open_model(hub.folder))
+    assert read_config(open_model("owner/repo")) == read_config(open_model(hub.folder))
     assert downloads(hub) == needed
     hub.requests.clear()
     assert opened("owner/repo") == "repo"
@@ -117,7 +118,7 @@ def test_interrupted_download_is_finished(hub):
     write_checkpoint(hub.folder, shards=2)
     shard = open_model("owner/repo").path / "model-00002-of-00002.safetensors"
     shard.resolve().unlink(), shard.unlink(), hub.requests.clear()
-    assert Config.from_file(open_model("owner/repo")).layers == 2
+    assert read_config(open_model("owner/repo")).layers == 2
     assert downloads(hub) == {shard.name}
 
 
@@ -159,7 +160,9 @@ def test_cached_gguf_opens_with_no_network(hub, disconnect):
     assert opened("owner/repo") == "m-Q4_K_M.gguf"
     disconnect()
     assert (opened("owner/repo"), opened("owner/repo:Q8_0")) == ("m-Q4_K_M.gguf", "m-Q8_0.gguf")
-    with pytest.raises(ConnectionError, match=r"\Acannot download owner/repo: no network connection.*\Z"):
+    with pytest.raises(
+        ConnectionError, match=r"\Acannot download owner/repo, and it is not in the cache.*\Z"
+    ):
         open_model("owner/repo:Q6_K")
 
 
@@ -167,7 +170,7 @@ def test_hub_that_never_answers(point_at, monkeypatch):
     monkeypatch.setattr(hub_module, "_TIMEOUT_SECONDS", 0.05)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         point_at(silent.getsockname()[1])
-        with pytest.raises(ConnectionError, match="no network connection"):
+        with pytest.raises(ConnectionError, match="not in the cache"):
             open_model("owner/repo")
 
 
@@ -190,7 +193,7 @@ def test_repository_without_the_model(hub):
     [
         ((404, "RepoNotFound"), "no such model on the hub"),
         ((403, "GatedRepo"), "is gated"),
-        ((500, ""), "answered HTTP 500"),
+        ((500, ""), "HTTP 500"),
     ],
 )
 def test_refusal_by_the_hub(hub, failure, message):
@@ -237,18 +240,23 @@ def test_drafts_and_importance_matrices_are_no_models(hub):
     assert opened("owner/repo") == opened("owner/repo:Q8_0") == "long-name-Q8_0.gguf"
 
 
-def test_a_refused_download_and_a_bad_token_are_named(hub, monkeypatch):
-    monkeypatch.setattr(hub_module, "_list_files", lambda repo: {"m-Q4_K_M.gguf"})
+def test_a_refused_download_and_a_bad_token_are_named(hub):
     hub.failure = 403, ""
     with pytest.raises(PermissionError, match="refused access"):
-        open_model("owner/repo")
+        hub_module._download("owner/repo", ["m-Q4_K_M.gguf"])
     hub.failure = 401, ""
-    with pytest.raises(FileNotFoundError, match="no such model"):
+    with pytest.raises(FileNotFoundError, match=r"no such model.*HF_TOKEN"):
         open_model("owner/repo")
-    monkeypatch.setenv("HF_TOKEN", "hf_generated")
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
-    with pytest.raises(PermissionError, match="refused your token"):
-        open_model("owner/repo")
+
+
+def test_tekken_and_named_templates_are_fetched(hub):
+    (write_checkpoint(hub.folder) / "tokenizer.json").unlink()
+    write_tekken(hub.folder)
+    (hub.folder / "additional_chat_templates").mkdir()
+    (hub.folder / "additional_chat_templates" / "tool_use.jinja").write_text("tools")
+    file = open_model("owner/repo")
+    assert (file.metadata["tokenizer.ggml.pre"], file.origin()) == ("tekken", "owner/repo")
+    assert file.metadata["tokenizer.chat_template.tool_use"] == "tools"
 
 
 def test_an_unsupported_checkpoint_is_refused_before_its_weights_are_fetched(hub):

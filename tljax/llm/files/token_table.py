@@ -1,13 +1,8 @@
-"""GGUF's table of tokens, with one row for each row of the embedding."""
+"""The types of GGUF's tokens, and the texts by which llama.cpp knows some of them."""
 
 import re
 from enum import IntEnum
-from pathlib import Path
 
-from tljax.llm.files.model_file import shown
-
-MAX_TOKENS = 1 << 21
-_SURROGATE = re.compile("[\ud800-\udfff]")
 # Files often name only one end token, so the others are known by their text.
 STOP_TEXTS = (
     "</s>",
@@ -40,6 +35,9 @@ GEMMA4_QUOTE = '<|"|>'
 # In a model with this in its name, all special tokens but these swallow the white space after them.
 PHI3_NAME = re.compile("(phi)-?3", re.IGNORECASE)
 PHI3_KEEP_SPACE = ("<unk>", "<s>", "<|endoftext|>")
+# Byte-level vocabularies spell a visible Latin-1 byte as itself, and the others as U+0100 onwards.
+_HIDDEN_BYTES = [byte for byte in range(256) if byte == 0x20 or not chr(byte).isprintable()]
+BYTE_TO_LETTER = {byte: 0x100 + index for index, byte in enumerate(_HIDDEN_BYTES)}
 
 
 class TokenType(IntEnum):
@@ -56,35 +54,3 @@ class TokenType(IntEnum):
 def looks_like_control(text: str) -> bool:
     """Some models leave their control tokens unmarked; the brackets give them away."""
     return text.startswith(("<|", "<｜")) and text.endswith(("|>", "｜>")) and text != GEMMA4_QUOTE
-
-
-class TokenTable:
-    def __init__(self, folder: Path, size: int) -> None:
-        if size > MAX_TOKENS:
-            raise ValueError(f"{folder} has {size:,} tokens, and the limit is {MAX_TOKENS:,}")
-        self._folder = folder
-        self.tokens = [f"[PAD{index}]" for index in range(size)]
-        self.types = [TokenType.UNUSED.value] * size
-        self.scores = [-10000.0] * size
-
-    def put(self, index: int, text: str, kind: int, score: float = 0.0) -> None:
-        if _SURROGATE.search(text):
-            raise ValueError(f"{self._folder}: the token {shown(text)} holds half of a surrogate pair")
-        if 0 <= index < len(self.tokens):
-            self.tokens[index], self.types[index], self.scores[index] = text, kind, score
-        # A padding token added without resizing the embedding is common, and the model never uses it.
-        elif kind != TokenType.CONTROL:
-            raise ValueError(
-                f"{self._folder}: the tokenizer has the id {index}, but vocab_size is {len(self.tokens)}"
-            )
-
-
-def by_id(path: Path, vocabulary: dict[str, int]) -> dict[int, str]:
-    """A vocabulary that JSON gives by text."""
-    texts: dict[int, str] = {}
-    for text, index in vocabulary.items():
-        if texts.setdefault(index, text) != text:
-            raise ValueError(
-                f"{path} gives the id {shown(index)} to both {shown(texts[index])} and {shown(text)}"
-            )
-    return texts

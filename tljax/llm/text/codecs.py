@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from tljax.llm.files.model_file import shown
-from tljax.llm.files.token_table import TokenType
+from tljax.llm.files.token_table import BYTE_TO_LETTER, TokenType
 from tljax.llm.text.pretokenizers import PRE_TOKENIZERS, split_words
 from tljax.llm.text.vocabulary import PREFIX, Vocabulary
 
@@ -18,10 +18,7 @@ _CACHED_WORDS = 1 << 16
 _CACHED_WORD_LENGTH = 64
 _SPACE = "▁"
 
-# Byte-level vocabularies spell a visible Latin-1 byte as itself, and the others as U+0100 onwards.
-_HIDDEN_BYTES = [byte for byte in range(256) if byte == 0x20 or not chr(byte).isprintable()]
-_BYTE_TO_LETTER = {byte: 0x100 + index for index, byte in enumerate(_HIDDEN_BYTES)}
-_LETTER_TO_BYTE = {chr(_BYTE_TO_LETTER.get(byte, byte)): bytes([byte]) for byte in range(256)}
+_LETTER_TO_BYTE = {chr(BYTE_TO_LETTER.get(byte, byte)): bytes([byte]) for byte in range(256)}
 
 
 def utf8(text: str) -> bytes:
@@ -107,7 +104,7 @@ class ByteLevel(ListedMerges):
         )
 
     def _encode_word(self, word: str) -> list[int]:
-        return super()._encode_word(utf8(word).decode("latin-1").translate(_BYTE_TO_LETTER))
+        return super()._encode_word(utf8(word).decode("latin-1").translate(BYTE_TO_LETTER))
 
     def _spell(self, symbol: str) -> list[str]:
         return list(symbol)

@@ -1,17 +1,28 @@
 """A checkpoint's tokenizer files as GGUF metadata."""
 
+import binascii
+import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tljax.llm.files.disk import read_json, read_whole
-from tljax.llm.files.pretrained.added_tokens import add_tokens
-from tljax.llm.files.pretrained.sentencepiece import read_sentencepiece
-from tljax.llm.files.pretrained.tokenizer_json import adds_bos, read_tokenizer_json
-from tljax.llm.files.pretrained.vocab_json import read_vocab_json
-from tljax.llm.files.token_table import PHI3_KEEP_SPACE, PHI3_NAME, STOP_TEXTS, TokenTable, TokenType
+from tljax.llm.files.pretrained import vocabularies
+from tljax.llm.files.pretrained.vocabularies import TokenTable
+from tljax.llm.files.token_table import (
+    GEMMA4_QUOTE,
+    PHI3_KEEP_SPACE,
+    PHI3_NAME,
+    STOP_TEXTS,
+    TokenType,
+    looks_like_control,
+)
 
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json")
+NAMED_TEMPLATES = "additional_chat_templates"
+_OTHER_VOCABULARIES = ("*tiktoken*", "tokenizer.model.*", "spiece.model", "vocab.txt")
+_TEKKEN_ROLES = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "mask": "mask"}
 # llama.cpp's converter names a pre-tokenizer after the vocabulary, whatever the files describe.
 # By what they describe, whether they add BOS, and a token that gives the vocabulary away.
@@ -23,6 +34,19 @@ _KNOWN_VOCABULARIES = {
     ("llama-bpe", False, "<|begin_of_text|>"): "smaug-bpe",  # SmolLM3
     ("llama-bpe", True, "<SPECIAL_999>"): "pixtral",  # some of Mistral's were published with Llama's pattern
 }
+_ADDED_SCORE = -1000.0
+# Gemma does not mark these as special, nor <unused0> and onwards.
+_UNMARKED = ("<pad>", "<mask>", "<2mass>", "[@BOS@]")
+# Gemma 4's marks for thoughts and tool calls, which have to show in what it writes.
+_GEMMA4_VISIBLE = (
+    "<|channel>",
+    "<channel|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<|tool_response>",
+    "<tool_response|>",
+    GEMMA4_QUOTE,
+)
 # Of two names for one key, the later wins.
 _SAMPLING_KEYS: dict[str, tuple[str, type]] = {
     "top_k": ("top_k", np.int32),
@@ -47,7 +71,7 @@ def tokenizer_metadata(
     """The tokenizer's keys, and the model's `name` in a form that does not change its ids."""
     try:
         return _metadata(folder, config, vocab_size, name)
-    except (AttributeError, IndexError, KeyError, TypeError) as error:
+    except (AttributeError, IndexError, KeyError, TypeError, binascii.Error) as error:
         # These files are deep JSON with no schema; whatever is misshapen surfaces as one of the above.
         raise ValueError(
             f"{folder} has malformed tokenizer files ({type(error).__name__}: {error})"
@@ -57,40 +81,75 @@ def tokenizer_metadata(
 def _metadata(folder: Path, config: dict[str, Any], vocab_size: int, name: str) -> dict[str, Any]:
     described = read_json(folder / "tokenizer.json")
     options = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
-    table = TokenTable(folder, vocab_size)
-    is_gemma4 = config.get("model_type", "").startswith("gemma4")
+    table, model_type = TokenTable(folder, vocab_size), config.get("model_type", "")
+    is_gemma4 = model_type.startswith("gemma4")
     prefers_pieces = not described or (described["model"].get("byte_fallback") and not is_gemma4)
     if (folder / "tokenizer.model").exists() and prefers_pieces:
-        settings = read_sentencepiece(folder / "tokenizer.model", table)
+        settings = vocabularies.read_sentencepiece(folder / "tokenizer.model", table)
     elif described:
-        settings = read_tokenizer_json(folder / "tokenizer.json", described, table, is_gemma4)
+        settings = vocabularies.read_tokenizer_json(folder / "tokenizer.json", described, table, is_gemma4)
+    elif (folder / "tekken.json").exists():
+        settings = vocabularies.read_tekken(folder / "tekken.json", table)
+        options |= _TEKKEN_ROLES | {"add_bos_token": True}
     elif (folder / "vocab.json").exists():
-        settings = read_vocab_json(folder / "vocab.json", options, table)
+        settings = vocabularies.read_vocab_json(folder / "vocab.json", options, table)
+    elif others := [path for pattern in _OTHER_VOCABULARIES for path in folder.glob(pattern)]:
+        raise ValueError(
+            f"{others[0]} is not supported: save the tokenizer as tokenizer.json with transformers"
+        )
     else:
         return {"tokenizer.ggml.model": "none"}
     if settings["model"] == "llama" and options.get("add_prefix_space") is not None:
         settings["add_space_prefix"] = bool(options["add_prefix_space"])
-    add_tokens(table, folder, described, options, settings)
+    added = _add_tokens(table, folder, described, options, settings)
     settings |= {"tokens": table.tokens, "token_type": np.array(table.types, np.int32)}
     if settings["model"] != "gpt2":
         settings["scores"] = np.array(table.scores, np.float32)
     configs = [config, config.get("text_config") or {}, read_json(folder / "generation_config.json")]
     settings |= _special_ids(table, options, configs)
-    settings["add_bos_token"] = "bos_token_id" in settings and _wants_bos(
-        settings["model"], described, options
-    )
-    for (pre, bos, token), known in _KNOWN_VOCABULARIES.items():
-        if (pre, bos) == (settings.get("pre"), settings["add_bos_token"]) and token in table.tokens:
+    bos = settings["add_bos_token"] = "bos_token_id" in settings and _wants_bos(settings, described, options)
+    for (pre, with_bos, token), known in _KNOWN_VOCABULARIES.items():
+        if (pre, with_bos) == (settings.get("pre"), bos) and token in table.tokens:
             settings["pre"] = known
             break
     # Qwen 3.5's files may name Qwen 2's class, or hold its pattern. transformers overrules both.
-    if settings.get("pre") == "qwen2" and config.get("model_type", "").startswith("qwen3_5"):
+    if settings.get("pre") == "qwen2" and model_type.startswith("qwen3_5"):
         settings["pre"] = "qwen35"
     metadata = {f"tokenizer.ggml.{key}": value for key, value in settings.items()}
-    if template := _chat_template(folder, options):
-        metadata["tokenizer.chat_template"] = template
-    added = [*(described.get("added_tokens") or ()), *options.get("added_tokens_decoder", {}).values()]
-    return metadata | {"general.name": _name_for(name, added, table)}
+    return metadata | _chat_templates(folder, options) | {"general.name": _name_for(name, added, table)}
+
+
+def _add_tokens(
+    table: TokenTable,
+    folder: Path,
+    described: dict[str, Any],
+    options: dict[str, Any],
+    settings: dict[str, Any],
+) -> list[dict[str, Any]]:
+    """Put the added tokens in `table`, with the types that llama.cpp's converter gives, and return them."""
+    added = {index: {"content": text} for text, index in read_json(folder / "added_tokens.json").items()}
+    added |= {token["id"]: token for token in described.get("added_tokens") or ()}
+    configured = {int(index): token for index, token in options.get("added_tokens_decoder", {}).items()}
+    is_gemma4 = settings["model"] == "gemma4"
+    for index, token in (added | configured).items():
+        text = token["content"]
+        is_piece = 0 <= index < len(table.tokens) and table.tokens[index] == text
+        if is_gemma4 and text in _GEMMA4_VISIBLE:
+            table.put(index, text, TokenType.USER_DEFINED, _ADDED_SCORE)
+        elif token.get("special") or (not is_gemma4 and _is_unmarked_control(text)):
+            table.put(index, text, TokenType.CONTROL, _ADDED_SCORE)
+        elif is_piece and (is_gemma4 or (settings.get("add_space_prefix") and index not in configured)):
+            # tokenizer.json repeats SentencePiece's user-defined pieces. Cutting at them would add spaces.
+            continue
+        else:
+            table.put(index, text.replace("▁", " "), TokenType.USER_DEFINED, _ADDED_SCORE)
+    return list((added | configured).values())
+
+
+def _is_unmarked_control(text: str) -> bool:
+    return (
+        looks_like_control(text) or text in _UNMARKED or (text.startswith("<unused") and text.endswith(">"))
+    )
 
 
 def _name_for(name: str, added: list[dict[str, Any]], table: TokenTable) -> str:
@@ -100,12 +159,12 @@ def _name_for(name: str, added: list[dict[str, Any]], table: TokenTable) -> str:
     return PHI3_NAME.sub(r"\1 3", name)
 
 
-def _wants_bos(model: str, described: dict[str, Any], options: dict[str, Any]) -> bool:
-    if model == "gemma4":
+def _wants_bos(settings: dict[str, Any], described: dict[str, Any], options: dict[str, Any]) -> bool:
+    if settings["model"] == "gemma4":
         return True
     if described.get("post_processor") is not None:
-        return adds_bos(described)
-    return bool(options.get("add_bos_token", model == "llama" and not described))
+        return vocabularies.adds_bos(described)
+    return bool(options.get("add_bos_token", settings["model"] == "llama" and not described))
 
 
 def _special_ids(table: TokenTable, options: dict[str, Any], configs: list[dict[str, Any]]) -> dict[str, int]:
@@ -130,13 +189,23 @@ def _special_ids(table: TokenTable, options: dict[str, Any], configs: list[dict[
     return ids
 
 
-def _chat_template(folder: Path, options: dict[str, Any]) -> str | None:
+def _chat_templates(folder: Path, options: dict[str, Any]) -> dict[str, Any]:
+    """The default template and the named ones, such as "tool_use". A file outranks a setting."""
+    given = read_json(folder / "chat_template.json").get("chat_template") or options.get("chat_template")
+    templates = given if isinstance(given, dict) else {"default": given}
+    if isinstance(given, list):
+        templates = {choice["name"]: choice["template"] for choice in given}
+    files = {path.stem: path for path in sorted((folder / NAMED_TEMPLATES).glob("*.jinja"))}
     if (folder / "chat_template.jinja").exists():
-        return read_whole(folder / "chat_template.jinja").decode("utf-8-sig", "replace").replace("\r\n", "\n")
-    template = read_json(folder / "chat_template.json").get("chat_template") or options.get("chat_template")
-    if isinstance(template, list):
-        return next((choice["template"] for choice in template if choice["name"] == "default"), None)
-    return template
+        files["default"], templates = folder / "chat_template.jinja", {}
+    for name, path in files.items():
+        templates[name] = read_whole(path).decode("utf-8-sig", "replace").replace("\r\n", "\n")
+    named = {re.sub("[^A-Za-z0-9]", "_", name): text for name, text in templates.items() if text}
+    if not all(isinstance(text, str) for text in named.values()):
+        raise ValueError(f"{folder}: a chat template should be a string")
+    keys: dict[str, Any] = {"tokenizer.chat_template": named.pop("default")} if "default" in named else {}
+    keys |= {f"tokenizer.chat_template.{name}": text for name, text in named.items()}
+    return keys | {"tokenizer.chat_templates": list(named)} if named else keys
 
 
 def generation_metadata(folder: Path) -> dict[str, Any]:

@@ -1,11 +1,20 @@
-"""Reading tokenizer.json, and recognising which of GGUF's named rules it describes."""
+"""The four forms of a checkpoint's vocabulary: tokenizer.json, tokenizer.model, tekken.json and vocab.json.
 
+Each reader fills a `TokenTable`, and returns the other `tokenizer.ggml` settings.
+"""
+
+import base64
 import re
 from pathlib import Path
 from typing import Any
 
+from tljax._extras import require
+from tljax.llm.files.disk import read_json, read_whole
 from tljax.llm.files.model_file import shown
-from tljax.llm.files.token_table import TokenTable, TokenType, by_id
+from tljax.llm.files.token_table import BYTE_TO_LETTER, TokenType
+
+MAX_TOKENS = 1 << 21
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LLAMA3 = (
@@ -40,18 +49,128 @@ _RULE_NAMES: dict[tuple[tuple[str | None, ...], bool], str] = {
     ((_GPT4O,), False): "gpt-4o",
     ((_GPT4O,), True): "gpt-4o",
 }
+# vocab.json leaves the pre-tokenizer to the tokenizer's class.
+_CLASSES: dict[str, dict[str, Any]] = {
+    "GPT2Tokenizer": {"pre": "gpt-2"},
+    "Qwen2Tokenizer": {"pre": "qwen2", "normalizer.nfc": True},
+}
+_TEKKEN_PATTERNS = {_TEKKEN: "tekken", _by_case("", r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))"): "tekken-num3"}
+# The early tekken.json files do not list their control tokens.
+_EARLY_TEKKEN_CONTROL = (
+    "<unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] [/TOOL_RESULTS] "
+    "[TOOL_CALLS] [IMG] <pad> [IMG_BREAK] [IMG_END] [PREFIX] [MIDDLE] [SUFFIX] [SYSTEM_PROMPT] "
+    "[/SYSTEM_PROMPT] [TOOL_CONTENT]"
+)
+
+
+class TokenTable:
+    """GGUF's table of tokens, with one row for each row of the embedding."""
+
+    def __init__(self, folder: Path, size: int) -> None:
+        if size > MAX_TOKENS:
+            raise ValueError(f"{folder} has {size:,} tokens, and the limit is {MAX_TOKENS:,}")
+        self._folder = folder
+        self.tokens = [f"[PAD{index}]" for index in range(size)]
+        self.types = [TokenType.UNUSED.value] * size
+        self.scores = [-10000.0] * size
+
+    def put(self, index: int, text: str, kind: int, score: float = 0.0) -> None:
+        if _SURROGATE.search(text):
+            raise ValueError(f"{self._folder}: the token {shown(text)} holds half of a surrogate pair")
+        if 0 <= index < len(self.tokens):
+            self.tokens[index], self.types[index], self.scores[index] = text, kind, score
+        # A padding token added without resizing the embedding is common, and the model never uses it.
+        elif kind != TokenType.CONTROL:
+            raise ValueError(
+                f"{self._folder}: the tokenizer has the id {index}, but vocab_size is {len(self.tokens)}"
+            )
+
+
+def _by_id(path: Path, vocabulary: dict[str, int]) -> dict[int, str]:
+    """A vocabulary that JSON gives by text."""
+    texts: dict[int, str] = {}
+    for text, index in vocabulary.items():
+        if texts.setdefault(index, text) != text:
+            raise ValueError(
+                f"{path} gives the id {shown(index)} to both {shown(texts[index])} and {shown(text)}"
+            )
+    return texts
+
+
+def read_sentencepiece(path: Path, table: TokenTable) -> dict[str, Any]:
+    malformed = require("google.protobuf.message").DecodeError
+    try:
+        model = require("sentencepiece.sentencepiece_model_pb2").ModelProto.FromString(read_whole(path))
+    except malformed:
+        raise ValueError(f"{path} is truncated or is not a SentencePiece model") from None
+    if model.trainer_spec.model_type != model.trainer_spec.BPE:
+        raise ValueError(f"{path} is not a SentencePiece model of the BPE kind; unigram is not supported")
+    if model.normalizer_spec.precompiled_charsmap or model.normalizer_spec.remove_extra_whitespaces:
+        raise ValueError(f"{path} normalizes its text or removes spaces from it, which is not supported")
+    for index, piece in enumerate(model.pieces):
+        # GGUF's user-defined tokens are another thing: they keep their ▁, and a space is put after each.
+        kind = TokenType.NORMAL if piece.type == TokenType.USER_DEFINED else piece.type
+        table.put(index, piece.piece, kind, piece.score)
+    return {"model": "llama", "pre": "default", "add_space_prefix": model.normalizer_spec.add_dummy_prefix}
+
+
+def read_tekken(path: Path, table: TokenTable) -> dict[str, Any]:
+    """Mistral's file ranks byte strings. A token's merges are all the ways to cut it into two others."""
+    described = read_json(path)
+    config = described["config"]
+    if config["pattern"] not in _TEKKEN_PATTERNS:
+        raise ValueError(f"{path}: the pattern {shown(config['pattern'])} is not supported")
+    first, size = config["default_num_special_tokens"], config["default_vocab_size"]
+    if not 0 <= first <= size <= len(table.tokens):
+        raise ValueError(f"{path} has {size:,} tokens, but vocab_size is {len(table.tokens)}")
+    control = {token["rank"]: token["token_str"] for token in described.get("special_tokens") or ()}
+    control = control or dict(enumerate(_EARLY_TEKKEN_CONTROL.split()))
+    for index in range(first):
+        table.put(index, control.get(index, f"<SPECIAL_{index}>"), TokenType.CONTROL)
+    ranks = {
+        base64.b64decode(token["token_bytes"]).decode("latin-1").translate(BYTE_TO_LETTER): rank
+        for rank, token in enumerate(described["vocab"][: size - first])
+    }
+    merges = []
+    for text, rank in ranks.items():
+        table.put(first + rank, text, TokenType.NORMAL)
+        pairs = ((text[:at], text[at:]) for at in range(1, len(text)))
+        known = sorted((ranks[a], ranks[b], f"{a} {b}") for a, b in pairs if a in ranks and b in ranks)
+        merges += [merge for _, _, merge in known]
+    return {"model": "gpt2", "pre": _TEKKEN_PATTERNS[config["pattern"]], "merges": merges}
+
+
+def read_vocab_json(path: Path, options: dict[str, Any], table: TokenTable) -> dict[str, Any]:
+    name = (options.get("tokenizer_class") or "").removesuffix("Fast")
+    if name not in _CLASSES:
+        raise ValueError(
+            f"{path.parent} has vocab.json but no tokenizer.json, and its tokenizer_class {shown(name)} "
+            f"is none of {', '.join(_CLASSES)}: save its tokenizer with transformers"
+        )
+    if options.get("add_prefix_space"):
+        raise ValueError(f"{path.parent}: add_prefix_space is not supported with byte-level BPE")
+    lines = read_whole(path.with_name("merges.txt")).decode("utf-8-sig", "replace").splitlines()
+    merges = [line for line in lines if line and not line.startswith("#version")]
+    for merge in merges:
+        if merge.count(" ") != 1:
+            raise ValueError(
+                f"{path.with_name('merges.txt')}: the line {shown(merge)} is not a pair of tokens"
+            )
+    for index, text in _by_id(path, read_json(path)).items():
+        table.put(index, text, TokenType.NORMAL)
+    return {"model": "gpt2", "merges": merges} | _CLASSES[name]
 
 
 def read_tokenizer_json(
     path: Path, described: dict[str, Any], table: TokenTable, is_gemma4: bool
 ) -> dict[str, Any]:
-    """Fill `table`, and return the other `tokenizer.ggml` settings. Versions 1.0 and 2.0 are understood."""
+    """Versions 1.0 and 2.0 are understood."""
     model = described["model"]
     has_affixes = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
     if model.get("type", "BPE") != "BPE" or has_affixes:
         raise ValueError(f"{path}: only byte-level BPE and SentencePiece BPE tokenizers are supported")
     merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
-    texts = by_id(path, model["vocab"])
+    texts = _by_id(path, model["vocab"])
     normalizers = _steps(described.get("normalizer"), "normalizers")
     splitters = _steps(described.get("pre_tokenizer"), "pretokenizers")
     splitters += _steps(described.get("piece_normalizer"), "piece_normalizers")
