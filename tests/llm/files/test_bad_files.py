@@ -99,6 +99,7 @@ def test_files_that_are_not_models_are_read_but_not_opened(tmp_path):
         "holds no weights": (tokenizer_metadata(), {}),
     }
     for message, contents in cases.items():
+        (tmp_path / "a.gguf").unlink(missing_ok=True)
         write_gguf(tmp_path / "a.gguf", *contents)
         assert read_gguf(tmp_path / "a.gguf").metadata.keys() == contents[0].keys()
         with refused(message):

@@ -29,6 +29,13 @@ WITH_VECTORS = (
 )
 # Those of llama.cpp that rewrite the text, strip spaces before <mask>, or are its guess for a missing name.
 REFUSED = "default jina-v2-code jina-v2-de jina-v2-es mmbert nemotron-3.5-embed soprano whitespace"
+# Pre-tokenizers and end tokens that conda-forge's build 9222 lacks, or treats otherwise than the source does.
+NEWER_THAN_PACKAGED = (
+    "afmoe cohere2moe deepseek-v3 domyn-edge domyn-small flint glm4 glm5 gpt-4o granite-embed-multi-311m "
+    "granite-embed-multi-97m hunyuan-dense hy_v4 inkling2 joyai-llm k2-horizon kanana2 laguna llama4 mellum2 "
+    "minicpm5 minimax-m2 pixtral spark2_5 talkie tekken tekken-num3 ufakzeka zonos3 "
+    "<|eot|> <|ifm|im_end|> [e~["
+)
 
 
 def write_vocabulary(folder, metadata):
@@ -75,10 +82,10 @@ def compare(llama_tokenize, tmp_path):
 
 
 @pytest.fixture
-def programs_built_from_the_source(llama_cpp, llama_cpp_source):
-    """Names and patterns change often, so a packaged build does not have all of the source's."""
-    if not Path(llama_cpp("llama-tokenize")).resolve().is_relative_to(llama_cpp_source):
-        pytest.skip("llama-tokenize was not built in LLAMA_CPP_SOURCE")
+def too_new(llama_cpp, llama_cpp_source):
+    """The names and texts that cannot be compared: none, if the programs were built from the source."""
+    is_from_source = Path(llama_cpp("llama-tokenize")).resolve().is_relative_to(llama_cpp_source)
+    return set() if is_from_source else set(NEWER_THAN_PACKAGED.split())
 
 
 @pytest.mark.parametrize("name", WITH_VECTORS.split())
@@ -145,10 +152,9 @@ def test_pre_tokenizer_gives_the_stored_ids(tmp_path, name):
     assert checksum(ids, tokenizer.stop_ids) == json.loads(STORED.read_text())[name]
 
 
-@pytest.mark.usefixtures("programs_built_from_the_source")
-def test_the_stored_ids_are_llama_tokenizes(llama_tokenize, tmp_path):
-    checksums = {}
-    for name in PRE_TOKENIZERS:
+def test_the_stored_ids_are_llama_tokenizes(llama_tokenize, too_new, tmp_path):
+    checksums = json.loads(STORED.read_text())
+    for name in (name for name in PRE_TOKENIZERS if name not in too_new):
         write_revealing_vocabulary(tmp_path, name)
         checksums[name] = checksum(*llama_tokenize(VARIED_TEXT))
     (tmp_path / STORED.name).write_text(json.dumps(checksums, indent=0) + "\n")
@@ -176,15 +182,14 @@ def test_real_vocabulary(compare, llama_cpp_source, name, ending):
     compare(read_gguf(llama_cpp_source / "models" / f"ggml-vocab-{name}.gguf").metadata, TEXT + ending)
 
 
-@pytest.mark.usefixtures("programs_built_from_the_source")
-def test_tokens_known_by_their_text(compare, llama_cpp_source):
+def test_tokens_known_by_their_text(compare, too_new, llama_cpp_source):
     """Each text that llama.cpp's source looks for, marked as an ordinary token."""
     source = (llama_cpp_source / "src" / "llama-vocab.cpp").read_text(encoding="utf-8")
     texts = {text for text in re.findall(r't\.first == "(.+?)"', source) if "plamo" not in text}
     # llama.cpp makes gpt-oss's markers user-defined, so that a message could spell them.
     texts -= {"<|channel|>", "<|message|>", "<|start|>", "<|constrain|>"}
     assert len(texts) > 50
-    for text in sorted(texts - set(tokenizer_metadata()["tokenizer.ggml.tokens"])):
+    for text in sorted(texts - too_new - set(tokenizer_metadata()["tokenizer.ggml.tokens"])):
         metadata = tokenizer_metadata()
         metadata["tokenizer.ggml.tokens"][-1], metadata["tokenizer.ggml.token_type"][-1] = text, NORMAL
         compare(metadata, f"a{text}b", specials=[True])
