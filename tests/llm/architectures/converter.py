@@ -13,6 +13,9 @@ def convert(source, folder):
     import conversion
 
     config = json.loads(Path(folder, "config.json").read_text())
+    if config["architectures"] == ["Gemma4UnifiedForCausalLM"]:  # It knows only the published class.
+        config["architectures"] = ["Gemma4UnifiedForConditionalGeneration"]
+        Path(folder, "config.json").write_text(json.dumps(config))
     converter = conversion.get_model_class(config["architectures"][0])
     # Every variant has the same tiny byte-level tokenizer.
     for kind in (converter, getattr(converter, "Ministral3Model", converter)):
