@@ -9,9 +9,10 @@ from benchmarks import command, lora, peers
 from benchmarks.timing import Row, interleave
 from tljax import llm
 from tljax.llm.decoding import Decoder
+from tljax.llm.families import FAMILIES
 from tljax.llm.files import Tensor, write_gguf
-from tljax.llm.model.config import Recurrence
-from tljax.llm.model.tensors import Slot, model_slots
+from tljax.llm.model.block import Slot
+from tljax.llm.model.config import Recurrence, model_slots
 from tljax.llm.speed import decode_speed, prompt_speed
 
 GRANITE, SMOLLM3 = "ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM3-3B"
@@ -19,6 +20,7 @@ GRANITE, SMOLLM3 = "ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/S
 QWEN = llm.Config(
     "qwen35", vocab_size=248320, width=1024, ffn_width=3584, layers=24, heads=8, kv_heads=2, head_dim=256,
     context_length=262144, rope_dims=64, recurrence=Recurrence((True, True, True, False) * 6, 16, 16, 128, 4),
+    family=FAMILIES["qwen35"],
 )  # fmt: skip
 
 

@@ -13,8 +13,8 @@ import gguf
 
 from benchmarks import peers
 from benchmarks.timing import Row, interleave, seconds
-from tljax.llm import Config
 from tljax.llm.files import open_model, read_gguf
+from tljax.llm.files.settings import read_config
 
 TLJAX = (sys.executable, "-m", "tljax")
 CHUNKS = {"135M": 8, "1.7B": 3}
@@ -51,7 +51,7 @@ def first_token(size: str) -> Iterator[Row]:
 
 def peak_memory(size: str, tokens: int = 512) -> Row:
     path = peers.model_file(size, "Q4_K_M")
-    config = Config.from_file(open_model(path))
+    config = read_config(open_model(path))
     cache = tokens * config.layers * config.kv_heads * config.head_dim * 4
     allowed, peak = 1.25 * path.stat().st_size + cache + 600e6, peak_bytes(path, tokens)
     return Row(

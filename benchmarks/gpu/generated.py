@@ -4,8 +4,9 @@ import jax
 import numpy as np
 
 import tljax as tl
+from tljax.llm.families import FAMILIES
 from tljax.llm.model.config import Config
-from tljax.llm.model.transformer import Model
+from tljax.llm.model.forward import Model
 from tljax.quant.formats import FORMATS
 
 CONFIG = Config(
@@ -18,6 +19,7 @@ CONFIG = Config(
     kv_heads=2,
     head_dim=64,
     context_length=128,
+    family=FAMILIES["llama"],
 )
 _MATRICES = {
     "attn_q": ("Q4_K", 256, 256),
@@ -66,4 +68,4 @@ def model() -> Model:
         | {"attn_norm.weight": norm, "ffn_norm.weight": norm}
         for _ in range(CONFIG.layers)
     )
-    return Model(trained_size("Q8_0", CONFIG.vocab_size, CONFIG.width), layers, norm, None, None, CONFIG)
+    return Model(trained_size("Q8_0", CONFIG.vocab_size, CONFIG.width), layers, norm, None, CONFIG)

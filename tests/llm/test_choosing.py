@@ -1,6 +1,7 @@
 """What ends an answer, what steers the draw, and where the settings come from."""
 
 import itertools
+import pickle
 
 import numpy as np
 import pytest
@@ -8,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.llm.tiny_checkpoints import write_checkpoint, write_json
-from tests.llm.tiny_models import CHATML, tiny_model
+from tests.llm.tiny_models import CHATML, tiny_model, write_tiny_model
 from tljax import llm
+from tljax.llm import generation
 from tljax.llm.files import open_model, write_gguf
 from tljax.llm.text.stream import StopStrings
 
@@ -74,7 +76,7 @@ def test_the_repeat_penalty_covers_the_prompt_too(tiny, last_n):
 
     model, tokenizer = tiny
     prompt = list(range(200, 290))
-    expected = tokenizer.decode(greedy(model, prompt, 12, penalise))
+    expected = tokenizer.decode(greedy(model, prompt, 12, penalise), special=True)
     assert llm.generate(*tiny, prompt, repeat_penalty=9, repeat_last_n=last_n, **GREEDY) == expected
     assert last_n > 0 or expected != llm.generate(*tiny, prompt, **GREEDY)
 
@@ -111,7 +113,7 @@ def test_suppressed_tokens_are_never_drawn(tiny, load):
     banned = greedy(model, [7], 3)
     expected = greedy(model, [7], 12, lambda logits, _: logits.put(banned, -np.inf))
     own = load({"tokenizer.ggml.suppress_tokens": [*banned, 10**6]})
-    assert llm.generate(*own, [7], **GREEDY) == tokenizer.decode(expected)
+    assert llm.generate(*own, [7], **GREEDY) == tokenizer.decode(expected, special=True)
 
 
 def test_a_checkpoints_generation_config_goes_through_quantize(tmp_path):
@@ -121,3 +123,43 @@ def test_a_checkpoints_generation_config_goes_through_quantize(tmp_path):
     tokenizer = llm.Tokenizer.from_file(open_model(tmp_path / "out.gguf"))
     assert tokenizer.sampling_settings() == {"temp": 0.5, "top_k": 20, "top_p": 1, "repeat_penalty": 1.25}
     assert tokenizer.suppressed_ids == {9}
+
+
+@pytest.fixture
+def scripted(monkeypatch):
+    """Makes the model write the given tokens."""
+
+    def script(tokens):
+        draws = (np.array([token]) for token in [0, *tokens])  # The first draw only compiles.
+        monkeypatch.setattr(generation, "_choose", lambda *_: next(draws))
+
+    return script
+
+
+def test_control_tokens_stay_in_an_answer_and_can_stop_it(tiny, scripted):
+    tokens = [*tiny[1].encode("a<|im_start|>b", special=True, bos=False), 2]
+    scripted(tokens)
+    assert llm.generate(*tiny, "Hello", details=True) == ("a<|im_start|>b", "end")
+    scripted(tokens)
+    assert llm.generate(*tiny, "Hello", stop="<|im_start|>", details=True) == ("a", "stop")
+
+
+def test_a_chat_gives_the_model_back_the_tokens_that_it_wrote(tiny, scripted):
+    tokenizer = tiny[1]
+    written = [*tokenizer.encode("é<|im_end|>", bos=False), 1, *tokenizer.encode("x", bos=False)]
+    scripted([*written, 2])
+    chat = llm.Chat(*tiny)
+    assert chat.say("<|im_start|>") == "é<|im_end|><|im_start|>x"
+    for messages in (chat.messages, pickle.loads(pickle.dumps(chat.messages))):
+        ids = tokenizer.encode_chat(messages, False)
+        assert ids[-len(written) - 2 : -1] == [*written, 2]
+        assert (ids.count(1), ids.count(2)) == (3, 2)  # What only spells a control token is still text.
+
+
+def test_only_a_continued_text_has_a_limit_by_default(tmp_path, scripted):
+    model = llm.load(write_tiny_model(tmp_path / "long.gguf", context_length=512))
+    tokens = [*model[1].encode("x") * 300, 2]
+    scripted(tokens)
+    assert llm.generate(*model, "Hello", details=True) == ("x" * 300, "end")
+    scripted(tokens)
+    assert llm.generate(*model, "Hello", raw=True, details=True) == ("x" * 256, "max_tokens")

@@ -6,7 +6,9 @@ import pytest
 
 from tests.llm.refusals import refused
 from tests.llm.tiny_models import ARCHITECTURES, tiny_model
+from tljax.llm.families import FAMILIES
 from tljax.llm.files import ModelFile, Tensor
+from tljax.llm.files.settings import read_config
 from tljax.llm.model.config import Config, Window
 
 
@@ -22,15 +24,14 @@ def config_of(architecture="llama", settings=None, tensors=None, **options):
             Tensor.from_array(name, np.ones(value, np.float32)) if isinstance(value, tuple) else value
         )
     kept = [{key: value for key, value in part.items() if value is not None} for part in (metadata, present)]
-    return Config.from_file(ModelFile(Path("tiny.gguf"), *kept))
+    return read_config(ModelFile(Path("tiny.gguf"), *kept))
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_sizes_and_rope_pairing(architecture):
     config = config_of(architecture, head_dim=32, tied=False)
-    expected = Config(
-        architecture, 320, 64, 96, 2, 4, 2, 32, 256, 1e-5, 10000.0, 1.0, architecture == "llama"
-    )
+    own = {"rope_interleaved": architecture == "llama", "family": FAMILIES[architecture]}
+    expected = Config(architecture, 320, 64, 96, 2, 4, 2, 32, 256, 1e-5, 10000.0, 1.0, **own)
     assert {config} == {expected}
     with pytest.raises(FrozenInstanceError):
         config.layers = 3
@@ -63,11 +64,11 @@ def test_understood_settings(settings, changes):
 
 def test_optional_tensors():
     optional = {"rope_freqs.weight": (8,), "blk.0.attn_output.bias": (64,), "blk.1.ffn_gate.bias": (96,)}
-    assert config_of(tensors=optional) == config_of()
+    assert config_of(tensors=optional) == replace(config_of(), rope_factors=(1.0,) * 8)
 
 
 BAD_SETTINGS = {
-    "architecture 'mamba' is not supported; the supported ones are llama": {"general.architecture": "mamba"},
+    "architecture 'mamba' is not supported; the supported ones are gemma": {"general.architecture": "mamba"},
     "lacks the setting general.architecture": {"general.architecture": None},
     "lacks the setting llama.block_count": {"block_count": None},
     "block_count should be an integer, got str": {"block_count": "2"},

@@ -29,7 +29,7 @@ def greedy_without_a_cache(model, ids, count):
 
 def test_greedy_text_follows_the_logits(tiny):
     model, tokenizer = tiny
-    expected = tokenizer.decode(greedy_without_a_cache(model, tokenizer.encode("the cat"), 8))
+    expected = tokenizer.decode(greedy_without_a_cache(model, tokenizer.encode("the cat"), 8), special=True)
     assert llm.generate(*tiny, "the cat", raw=True, **GREEDY) == expected
     assert "".join(llm.stream(*tiny, "the cat", raw=True, **GREEDY)) == expected
 
@@ -77,7 +77,7 @@ def test_a_chat_reads_only_what_is_new_and_follows_edits(stored_model, monkeypat
 
 @pytest.mark.parametrize("name", [pytest.param("gemma4", marks=pytest.mark.slow), "phi3"])
 def test_the_cache_grows_past_a_window_and_past_the_short_rope(stored_model, monkeypatch, name):
-    monkeypatch.setattr(decoding, "_FIRST_CAPACITY", {True: 64, False: 64})
+    monkeypatch.setattr(decoding.kv_cache, "first_capacity", lambda *_: 64)
     model = stored_model(name)[0]
     decoder = Decoder(model)
     decoder.prefill([TOKENS[:60].tolist()])
@@ -106,9 +106,9 @@ def test_a_chat_goes_on_after_ctrl_c_loses_its_cache(tiny, monkeypatch):
         step(*arguments)
         raise KeyboardInterrupt
 
-    chat, step = llm.Chat(*tiny, **GREEDY), decoding.decode_step
+    chat, step = llm.Chat(*tiny, **GREEDY), decoding.compiled_step
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(decoding, "decode_step", interrupted)
+        patch.setattr(decoding, "compiled_step", interrupted)
         chat.say("Hello")
     chat.messages.clear()
     assert chat.say("Hello") == llm.generate(*tiny, "Hello", **GREEDY)

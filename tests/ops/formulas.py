@@ -99,9 +99,12 @@ def rope(x, cos, sin, pos=0, interleaved=False):
     return out
 
 
-def attention(q, k, v, mask=None, causal=False, scale=None):
+def attention(q, k, v, mask=None, causal=False, scale=None, window=0, softcap=None):
     k, v = (np.repeat(x, q.shape[-2] // k.shape[-2], -2) for x in (k, v))
     scores = np.einsum("...qhd,...khd->...hqk", q, k) * (scale or q.shape[-1] ** -0.5)
+    scores = np.tanh(scores / softcap) * softcap if softcap else scores
+    if window:
+        scores = np.where(abs(np.subtract(*np.indices(scores.shape[-2:]))) < window, scores, -np.inf)
     if mask is not None:
         scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
     if causal:

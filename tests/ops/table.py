@@ -84,6 +84,17 @@ def attention(name, args, **options):
     return Case(name, args, functools.partial(f.attention, **options), None, in_torch, options)
 
 
+def capped_attention(name, args, **options):
+    def in_torch(t, q, k, v, bias):
+        scores = t.einsum("qhd,khd->hqk", q, k) * q.shape[-1] ** -0.5
+        back = t.arange(len(q))[:, None] - t.arange(len(k))
+        hidden = (back.abs() >= options["window"]) | ((back < 0) & options.get("causal", False))
+        scores = (scores / options["softcap"]).tanh() * options["softcap"] + bias
+        return t.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -t.inf).softmax(-1), v)
+
+    return Case(name, args, functools.partial(f.attention, **options), None, in_torch, options)
+
+
 def running_statistics_in_torch(t, x, mean, variance):
     mean, variance = mean.clone(), variance.clone()
     t.nn.functional.batch_norm(x, mean, variance, training=True, momentum=0.3)
@@ -254,6 +265,8 @@ CASES = [
     attention("attention", (normal(2, 2, 4, 2), normal(2, 3, 2, 2), normal(2, 3, 2, 1)), causal=True),
     attention("attention-bias", (normal(2, 2, 2), normal(4, 1, 2), normal(4, 1, 2), X), scale=0.3),
     attention("attention-mask", (normal(2, 2, 2), normal(2, 2, 2), normal(2, 2, 2), np.tri(2, dtype=bool).T)),
+    *(capped_attention(f"attention-capped-{causal}", (*(normal(4, 2, n) for n in (2, 2, 1)), normal(4, 4)),
+                       causal=causal, window=2, softcap=0.8) for causal in (False, True)),
 
     Case("causal_conv1d", (normal(2, 3, 2), normal(2, 3), normal(2, 2, 2)), f.causal_conv1d, None,
          lambda t, x, w, past: t.nn.functional.conv1d(t.cat([past, x], 1).mT, w[:, None], groups=2).mT),

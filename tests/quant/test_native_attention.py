@@ -7,20 +7,20 @@ import pytest
 
 import tljax as tl
 from tests.quant.reference import normal, relative_error
-from tljax.llm.model import kv_cache
-from tljax.llm.model.rope import rotate
 from tljax.native import calls, library
+from tljax.ops import kv_cache
+from tljax.ops.rotary import rotate
 
-attend = jax.jit(calls.attend, static_argnames=("interleaved", "scale", "window"))
+attend = jax.jit(calls.attend, static_argnames=("interleaved", "scale", "window", "softcap"))
 
 
-def causal_attention(q, k, v, scale, window):
+def causal_attention(q, k, v, scale, window, softcap):
     """In float64, for one sequence [length, heads, dim]."""
     k, v = (np.float64(x).repeat(q.shape[1] // x.shape[1], axis=1) for x in (k, v))
+    scores = np.einsum("qhd,khd->hqk", q, k) * scale
+    scores = np.tanh(scores / softcap) * softcap if softcap else scores
     back = np.subtract.outer(np.arange(len(q)), np.arange(len(q)))
-    scores = np.where(
-        (back >= 0) & (back < (window or len(q))), np.einsum("qhd,khd->hqk", q, k) * scale, -np.inf
-    )
+    scores = np.where((back >= 0) & (back < (window or len(q))), scores, -np.inf)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v)
 
@@ -34,20 +34,21 @@ def poisoned_cache(rows, heads, dim, window, dtype):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "turned", "dtype", "interleaved", "window"),
+    ("heads", "kv_heads", "dim", "turned", "dtype", "interleaved", "window", "softcap"),
     [
-        (9, 3, 64, 64, "float16", True, 0),
-        (2, 2, 6, 6, "float32", True, 5),
-        (14, 1, 80, 20, "float32", False, 0),
-        (4, 2, 34, 34, "float16", False, 40),
+        (9, 3, 64, 64, "float16", True, 0, None),
+        (4, 2, 16, 16, "float32", False, 0, 50.0),
+        (2, 2, 6, 6, "float32", True, 5, None),
+        (14, 1, 80, 20, "float32", False, 0, None),
+        (4, 2, 34, 34, "float16", False, 40, 1.5),
     ],
 )
 def test_pieces_of_any_length_add_up_to_causal_attention(
-    heads, kv_heads, dim, turned, dtype, interleaved, window
+    heads, kv_heads, dim, turned, dtype, interleaved, window, softcap
 ):
     q, how = (
         3 * normal(2, 192, heads, dim),
-        {"interleaved": interleaved, "scale": 0.9 * dim**-0.5, "window": window},
+        {"interleaved": interleaved, "scale": 0.9 * dim**-0.5, "window": window, "softcap": softcap},
     )
     k, v = (normal(2, 192, kv_heads, dim, seed=seed) for seed in (2, 3))
     v[..., 0] *= 1e-6  # subnormal in float16
@@ -64,7 +65,7 @@ def test_pieces_of_any_length_add_up_to_causal_attention(
     q, k = (np.asarray(rotate(x, rotation, interleaved)) for x in (q, k))
     expected = np.stack(
         [
-            causal_attention(q[b], k[b].astype(dtype), v[b].astype(dtype), how["scale"], window)
+            causal_attention(q[b], k[b].astype(dtype), v[b].astype(dtype), how["scale"], window, softcap)
             for b in range(2)
         ]
     )
@@ -80,5 +81,5 @@ def test_a_place_outside_the_cache_is_refused(start, count):
     span = np.int32([start]), np.int32([count])
     with pytest.raises(Exception, match="outside the attention cache"):
         jax.block_until_ready(
-            attend(x, table, table, *span, *cache, x, x, interleaved=True, scale=1.0, window=0)
+            attend(x, table, table, *span, *cache, x, x, interleaved=True, scale=1.0, window=0, softcap=None)
         )

@@ -4,12 +4,11 @@ import argparse
 
 from tljax._extras import require
 from tljax.cli.shared import OpenedModel, add_model_options, add_text_options
-from tljax.llm import Config
-from tljax.llm.comparison import Comparison, window_scores
 from tljax.llm.data.sources import read_text
-from tljax.llm.evaluation import cut_windows
+from tljax.llm.evaluation import Comparison, cut_windows, window_scores
 from tljax.llm.files import open_model
 from tljax.llm.files.loading import read_model
+from tljax.llm.files.settings import read_config
 
 LEADING_ARGUMENT = "reference", "the model to compare with, usually the unquantized one"
 
@@ -21,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     text, opened, file = read_text(args.file, args.encoding), OpenedModel(args), open_model(args.reference)
-    config = Config.from_file(file)
+    config = read_config(file)
     if file.metadata.get("tokenizer.ggml.tokens") != opened.file.metadata.get("tokenizer.ggml.tokens"):
         raise ValueError(f"{args.reference} and {args.model} have different vocabularies")
     shorter = min(config, opened.config, key=lambda own: own.context_length)

@@ -16,7 +16,7 @@ from tljax.cli.shared import (
     with_flags,
 )
 from tljax.llm import data
-from tljax.llm.answering import UNSCORED, Evaluation, answer_each
+from tljax.llm.evaluation import UNSCORED, Evaluation, answer_each
 from tljax.llm.files.outputs import check_output, replacing
 
 

@@ -8,7 +8,7 @@ from tljax.llm.files.adapter import read_adapter, write_adapter
 from tljax.llm.files.outputs import check_output
 from tljax.llm.files.peft import write_peft
 from tljax.llm.files.settings import read_config
-from tljax.llm.model.low_rank import targets_among
+from tljax.llm.model.config import targets_among
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

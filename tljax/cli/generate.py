@@ -1,15 +1,12 @@
 """Answer a prompt, or with no prompt, chat."""
 
 import argparse
-import dataclasses
 import sys
-from collections.abc import Iterator
 
 from tljax import llm
 from tljax.cli.shared import OpenedModel, add_model_options, at_least, expanded, say
-from tljax.llm.choosing import Sampling
-from tljax.llm.data.sources import read_text
 from tljax.llm.files.disk import parse_json
+from tljax.llm.generation import CONTINUATION_TOKENS, Completion, Sampling
 from tljax.llm.prompts import Framing
 
 
@@ -17,27 +14,44 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-p", "--prompt", action="append", help="give it several times to answer a batch together")
     add(
-        "-n", "--max-tokens", type=at_least(0), metavar="N", help="the most tokens in an answer (%(default)s)"
+        "-n",
+        "--max-tokens",
+        type=at_least(0),
+        metavar="N",
+        help=f"the most tokens in an answer (no limit in a chat; {CONTINUATION_TOKENS} for a plain text)",
     )
-    add("--temp", type=float, metavar="T", help="0 always takes the likeliest token (%(default)s)")
-    add("--top-p", type=float, metavar="P", help="the share of probability to draw from (%(default)s)")
+    add("--temp", type=float, metavar="T", help=f"0 always takes the likeliest token ({Sampling.temp})")
+    add("--top-p", type=float, metavar="P", help=f"the share of probability to draw from ({Sampling.top_p})")
     add(
-        "--top-k", type=at_least(0), metavar="K", help="the most tokens to draw from, 0 for all (%(default)s)"
+        "--top-k",
+        type=at_least(0),
+        metavar="K",
+        help=f"the most tokens to draw from, 0 for all ({Sampling.top_k})",
     )
     add(
         "--min-p",
         type=float,
         metavar="P",
-        help="the least probability to draw, as a share of the largest (%(default)s)",
+        help=f"the least probability to draw, as a share of the largest ({Sampling.min_p})",
     )
-    add("--repeat-penalty", type=float, metavar="R", help="divides the logits of recent tokens (%(default)s)")
+    add(
+        "--repeat-penalty",
+        type=float,
+        metavar="R",
+        help=f"divides the logits of recent tokens ({Sampling.repeat_penalty})",
+    )
     add(
         "--repeat-last-n",
         type=at_least(-1),
         metavar="N",
-        help="how many are recent, -1 for all (%(default)s)",
+        help=f"how many are recent, -1 for all ({Sampling.repeat_last_n})",
     )
-    add("--seed", type=at_least(-1), metavar="S", help="one seed gives one answer; -1 is fresh (%(default)s)")
+    add(
+        "--seed",
+        type=at_least(-1),
+        metavar="S",
+        help=f"one seed gives one answer; -1 is fresh ({Sampling.seed})",
+    )
     add(
         "--stop", action="append", metavar="TEXT", help="end an answer before this text; there may be several"
     )
@@ -46,37 +60,51 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tools", type=expanded, metavar="FILE", help="a JSON list of the functions that the model may call")
     add("--think", action=argparse.BooleanOptionalAction, help="set the template's enable_thinking")
     add("--chat-template-kwargs", default="{}", metavar="JSON", help="an object of more variables for it")
-    parser.set_defaults(**vars(Sampling()) | {"stop": []})
     parser.epilog = "A model's own sampling settings replace the defaults shown."
     add_model_options(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    sampling = Sampling(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Sampling)})
+    given = {name: value for name in vars(Sampling()) if (value := getattr(args, name)) is not None}
+    Sampling(**given)  # A bad setting should not wait for the model.
     variables = parse_json("--chat-template-kwargs", args.chat_template_kwargs)
     variables |= {} if args.think is None else {"enable_thinking": args.think}
-    tools = args.tools and parse_json(args.tools, read_text(args.tools), list)
+    tools = args.tools and parse_json(args.tools, args.tools.read_bytes(), list)
     framing, opened = Framing(args.raw, args.system, tools, variables), OpenedModel(args)
     if args.prompt is None and (args.raw or not opened.tokenizer.has_chat_template):
         cause = "--raw continues a text" if args.raw else f"{args.model} has no chat template"
         raise ValueError(f"{cause}, so there is no chat: give a prompt with -p")
     for prompt in args.prompt or ():
         framing.encode(opened.config, opened.tokenizer, prompt)
-    model, options = opened.load(), vars(sampling) | vars(framing)
+    model, options = opened.load(), given | vars(framing)
     if args.prompt is None:
         del options["raw"]
         _chat(llm.Chat(model, opened.tokenizer, **options))
     elif len(args.prompt) == 1:
-        _show(llm.stream(model, opened.tokenizer, args.prompt[0], **options))
+        pieces = llm.stream(model, opened.tokenizer, args.prompt[0], details=True, **options)
+        for piece in pieces:
+            _show(piece.text)
+        _end(piece.finish_reason)
     else:
-        _show(iter(["\n\n".join(llm.generate(model, opened.tokenizer, args.prompt, **options))]))
+        answers: list[Completion] = llm.generate(
+            model, opened.tokenizer, args.prompt, details=True, **options
+        )
+        for number, answer in enumerate(answers, 1):
+            _show("\n" * (number > 1) + answer.text)
+            _end(answer.finish_reason, f"answer {number}")
 
 
-def _show(pieces: Iterator[str]) -> None:
+def _show(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
-    for piece in pieces:
-        print(piece.encode(encoding, "replace").decode(encoding), end="", flush=True)
+    print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+
+
+def _end(reason: str | None, what: str = "the answer") -> None:
     print(flush=True)
+    if reason == "max_tokens":
+        say(f"tljax: {what} was cut at its limit of tokens: allow more with -n")
+    elif reason == "context":
+        say(f"tljax: {what} was cut because the model's context is full")
 
 
 def _chat(chat: llm.Chat) -> None:
@@ -91,7 +119,9 @@ def _chat(chat: llm.Chat) -> None:
         if not (message := line.removeprefix("\ufeff").strip()):
             continue
         try:
-            _show(chat.stream(message))
+            for piece in chat.stream(message):
+                _show(piece)
+            _end(chat.finish_reason)
         except ValueError as error:
             if not typed:
                 raise

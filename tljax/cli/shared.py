@@ -13,14 +13,15 @@ from typing import Any
 import jax
 
 import tljax
-from tljax.llm import Config, Model, Tokenizer
+from tljax.llm import Model, Tokenizer
 from tljax.llm.compress.calibration.run import TOKENS
 from tljax.llm.files import open_model
 from tljax.llm.files.adapter import read_adapter
 from tljax.llm.files.control_vector import read_control_vector
 from tljax.llm.files.loading import read_model
+from tljax.llm.files.settings import read_config
 from tljax.llm.lora.options import Options
-from tljax.llm.model.low_rank import targets_among
+from tljax.llm.model.config import targets_among
 from tljax.quant.matmul import ACTIVATIONS, fastest_activations
 
 _QUANTIZING = {"type", "size", "imatrix", "calibrate", "calibration_tokens"}
@@ -178,7 +179,7 @@ class OpenedModel:
 
     def __init__(self, args: argparse.Namespace) -> None:
         self._args, self.file = args, open_model(args.model)
-        self.config, self.tokenizer = Config.from_file(self.file), Tokenizer.from_file(self.file)
+        self.config, self.tokenizer = read_config(self.file), Tokenizer.from_file(self.file)
         targets, self._adapters = targets_among(self.config, self.file.tensors), []
         adapters = [(path, 1.0) for path in args.lora] + args.lora_scaled
         for path, strength in adapters:

@@ -1,21 +1,19 @@
 """Language models from GGUF files and checkpoints, with their weights still packed."""
 
 from tljax.llm import data, files, lora
-from tljax.llm.answering import evaluate
-from tljax.llm.comparison import Comparison, compare
 from tljax.llm.compress.merging import merge
 from tljax.llm.compress.quantize import quantize_file
-from tljax.llm.evaluation import perplexity
+from tljax.llm.evaluation import Comparison, compare, evaluate, perplexity
 from tljax.llm.files.control_vector import load_control_vector, save_control_vector
 from tljax.llm.files.loading import load
 from tljax.llm.generation import Chat, Completion, generate, stream
 from tljax.llm.lora.run import finetune
+from tljax.llm.model.adapter import LowRank
 from tljax.llm.model.cache import Cache
 from tljax.llm.model.config import Config
-from tljax.llm.model.low_rank import LowRank
+from tljax.llm.model.forward import Model
 from tljax.llm.model.sampling import Sample, sample
 from tljax.llm.model.scoring import log_probs
-from tljax.llm.model.transformer import Model
 from tljax.llm.text import Tokenizer
 
 __all__ = [

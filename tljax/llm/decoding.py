@@ -1,7 +1,6 @@
 """A cache driven from Python. Two fixed shapes serve every length, so nothing compiles twice."""
 
 import contextlib
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,17 +11,14 @@ import numpy as np
 from jax import Array
 
 from tljax.llm.model.cache import Cache, grown, most_at_once
-from tljax.llm.model.extension import advance
-from tljax.llm.model.forward import mode_of
-from tljax.llm.model.linear import Mode
-from tljax.llm.model.transformer import Model
-from tljax.native import library
+from tljax.llm.model.forward import Model, advance
+from tljax.llm.model.sampling import decode_step
+from tljax.ops import kv_cache
 
-# Tokens that each matrix should meet at a time: enough to hide the unpacking of weights.
-_ROWS = 128
-_MOST_ROWS = 256
-# The native cache costs only what is filled. The other is read whole on every step, so it starts small.
-_FIRST_CAPACITY = {True: 8192, False: 512}
+DAMAGED = "the model gave NaN logits: its file or its adapter is damaged"
+
+compiled_step = jax.jit(decode_step, donate_argnames="cache")
+_compiled_chunk = jax.jit(advance, donate_argnames="cache")
 
 
 class Decoder:
@@ -36,28 +32,13 @@ class Decoder:
         self.model, self.device = model, next(iter(jnp.asarray(model.norm).devices()))
         sites = {name.rpartition(".")[2] for name in model.hooks}
         self._hooks_inside_blocks = bool(sites - {"embed", "out"})
-        native = self.device.platform == "cpu" and library.wanted() and "attn_pattern" not in sites
-        long_rope = model.config.long_rope
-        self._start_empty(
-            rows, min(_FIRST_CAPACITY[native], long_rope.original_context if long_rope else 1 << 30)
-        )
+        self._is_long = [False] * rows
+        self._start_empty(kv_cache.first_capacity(self.device, "attn_pattern" in sites))
 
     def read(self, tokens: Sequence[Sequence[int]]) -> Iterator[Array]:
-        """Append tokens to each sequence, yielding the last layer's states for each padded chunk."""
-        self.make_room(max(len(held) + len(new) for held, new in zip(self.tokens, tokens, strict=True)))
-        size, hidden = self._chunk_size(), None
-        for first in range(0, max(map(len, tokens)), size):
-            chunk = np.full((len(tokens), size), -1, np.int32)
-            for row, new in zip(chunk, tokens, strict=True):
-                row[: len(new[first : first + size])] = new[first : first + size]
-            # Waiting lets Ctrl-C through. The last chunk runs on while the decode step is compiled.
-            jax.block_until_ready(hidden)
-            with self._appending(chunk):
-                if self._hooks_inside_blocks:
-                    hidden, self.cache = _read_whole(mode_of(self.model), self.model, chunk, self.cache)
-                else:  # Layer by layer, there are only as many programs to compile as kinds of layer.
-                    hidden, self.cache = advance(self.model, jax.device_put(chunk), self.cache, donate=True)
-            yield hidden
+        """Append tokens to each sequence, yielding the last layer's output for each padded chunk."""
+        self._prepare_for(list(map(len, tokens)))
+        return self._chunks(tokens)
 
     def prefill(self, tokens: Sequence[Sequence[int]]) -> None:
         for _ in self.read(tokens):
@@ -65,10 +46,10 @@ class Decoder:
 
     def step(self, tokens: Sequence[int]) -> Array:
         """Append a token to each sequence, or none for -1, and give the logits [rows, vocab] of the next."""
-        self.make_room(max(len(held) + (token >= 0) for held, token in zip(self.tokens, tokens, strict=True)))
-        column = np.array(tokens, np.int32)[:, None]
-        with self._appending(column):
-            logits, self.cache = decode_step(mode_of(self.model), self.model, column, self.cache)
+        self._prepare_for([token >= 0 for token in tokens])
+        column = np.array(tokens, np.int32)
+        with self._appending(column[:, None]):
+            logits, self.cache = compiled_step(self.model, column, self.cache)
         return logits
 
     def mark(self) -> None:
@@ -83,7 +64,7 @@ class Decoder:
         layers = self.cache.layers
         if self.overwritten_layers():
             if self._mark is None or self._mark[0] > length:
-                self._start_empty(len(self.tokens), self.cache.capacity)
+                self._start_empty(self.cache.capacity)
                 return
             length, states = self._mark
             layers = tuple(
@@ -95,37 +76,50 @@ class Decoder:
 
     def make_room(self, length: int) -> None:
         config, old = self.model.config, self.cache.capacity
-        if length <= old:
-            return
-        capacity, held = min(old << (-(-length // old) - 1).bit_length(), config.context_length), self.tokens
-        if config.long_rope and length <= config.long_rope.original_context:
-            capacity = min(capacity, config.long_rope.original_context)
-        if config.long_rope and old <= config.long_rope.original_context < capacity:
-            self._start_empty(len(held), capacity)  # All keys change with the rope's factors.
-            self.prefill(held)
-        else:
+        if length > old:
+            capacity = min(old << (-(-length // old) - 1).bit_length(), config.context_length)
             self.cache, self._mark = grown(config, self.cache, capacity), None
 
-    def _chunk_size(self) -> int:
-        config = self.model.config
-        wanted = _ROWS * config.experts.count // config.experts.used if config.experts else _ROWS
-        size = min(wanted, max(_MOST_ROWS // len(self.tokens), 16))
-        return min(size, most_at_once(config, self.cache.capacity) or size)
-
     def overwritten_layers(self) -> list[int]:
-        config = self.model.config
-        reuses_slots = most_at_once(config, self.cache.capacity) is not None
-        return [
-            i
-            for i, block in enumerate(config.blocks)
-            if (config.recurrence and config.recurrence.layers[i]) or (block.mixer.window and reuses_slots)
-        ]
+        blocks = self.model.config.blocks
+        return [i for i, block in enumerate(blocks) if block.mixer.overwrites(self.cache.capacity)]
 
-    def _start_empty(self, rows: int, capacity: int) -> None:
-        self.tokens = [[] for _ in range(rows)]
-        self._mark = None
+    def _prepare_for(self, counts: Sequence[int]) -> None:
+        lengths = [len(held) + count for held, count in zip(self.tokens, counts, strict=True)]
+        self.make_room(max(lengths))
+        if rope := self.model.config.long_rope:
+            is_long, held = [length > rope.original_context for length in lengths], self.tokens
+            if is_long != self._is_long:  # All of a sequence's keys change with LongRoPE's factors.
+                self._is_long = is_long
+                self._start_empty(self.cache.capacity)
+                for _ in self._chunks(held):
+                    pass
+
+    def _chunks(self, tokens: Sequence[Sequence[int]]) -> Iterator[Array]:
+        config, hidden = self.model.config, None
+        size = kv_cache.chunk_size(
+            len(tokens), config.experts.used / config.experts.count if config.experts else 1
+        )
+        size = min(size, most_at_once(config, self.cache.capacity) or size)
+        for first in range(0, max(map(len, tokens)), size):
+            chunk = padded([new[first : first + size] for new in tokens], size)
+            # Waiting lets Ctrl-C through. The last chunk runs on while the decode step is compiled.
+            jax.block_until_ready(hidden)
+            with self._appending(chunk):
+                if self._hooks_inside_blocks:
+                    hidden, self.cache = _compiled_chunk(self.model, chunk, self.cache)
+                else:  # Layer by layer, there are only as many programs to compile as kinds of layer.
+                    hidden, self.cache = advance(self.model, chunk, self.cache, donate=True)
+            yield hidden
+
+    def _start_empty(self, capacity: int) -> None:
+        self.tokens, self._mark = [[] for _ in self._is_long], None
         with jax.default_device(self.device):
-            self.cache = jax.device_put(self.model.init_cache(capacity, rows), self.device)
+            cache = self.model.init_cache(capacity, len(self.tokens))
+        if self.model.config.long_rope:
+            planned: Any = np.array(self._is_long, np.int32) * self.model.config.context_length
+            cache = replace(cache, planned=planned)
+        self.cache = jax.device_put(cache, self.device)
 
     @contextlib.contextmanager
     def _appending(self, chunk: np.ndarray) -> Iterator[None]:
@@ -135,16 +129,13 @@ class Decoder:
             for held, new in zip(self.tokens, chunk.tolist(), strict=True):
                 held += [token for token in new if token >= 0]
         except BaseException:
-            self._start_empty(len(self.tokens), self.cache.capacity)
+            self._start_empty(self.cache.capacity)
             raise
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnames="cache")
-def _read_whole(_: Mode, model: Model, tokens: Array, cache: Cache) -> tuple[Array, Cache]:
-    return advance(model, tokens, cache)
-
-
-@functools.partial(jax.jit, static_argnums=0, donate_argnames="cache")
-def decode_step(_: Mode, model: Model, tokens: Array, cache: Cache) -> tuple[Array, Cache]:
-    hidden, cache = advance(model, tokens, cache)
-    return model.logits(hidden[:, 0]), cache
+def padded(rows: Sequence[Any], length: int) -> Any:
+    """Lists of ids as one array [rows, length], padded with -1."""
+    ids = np.full((len(rows), length), -1, np.int32)
+    for place, row in zip(ids, rows, strict=True):
+        place[: len(row)] = row
+    return ids

@@ -1,29 +1,151 @@
-"""Perplexity, by llama-perplexity's method and through the code that generates."""
+"""Figures for a model: loss and exact match on records, and perplexity and KL divergence on a text.
 
-import functools
+All of them run the programs that generation does, and the last two follow llama-perplexity's method.
+"""
+
 import math
 import sys
 from array import array
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from tljax import ops
-from tljax.llm.decoding import Decoder
-from tljax.llm.generation import DAMAGED
+from tljax.llm.data import Columns, Example, Examples, Pair, Source, read
+from tljax.llm.decoding import DAMAGED, Decoder, padded
+from tljax.llm.generation import generate
+from tljax.llm.model.adapter import Adapter
 from tljax.llm.model.config import Config
-from tljax.llm.model.forward import mode_of
-from tljax.llm.model.linear import Mode
-from tljax.llm.model.low_rank import Adapter
-from tljax.llm.model.transformer import Model
+from tljax.llm.model.forward import Model, without_layers
+from tljax.llm.model.scoring import label_scores
 from tljax.llm.text import Tokenizer
 from tljax.llm.text.messages import check_text
 from tljax.llm.text.tokenizer import ids_in_parts
+from tljax.ops.label_scores import ROWS
 
+_BATCH_ROWS = 8
+_BATCH_TOKENS = 16_384  # A batch of long records has fewer rows, so that its KV cache stays small.
+# An answer that is this much longer than the expected one cannot match, and shows what went wrong.
+_SPARE_TOKENS = 16
+UNSCORED = "records are not scored for exact match: they have no prompt, or their last answer is truncated"
 _PART = 1 << 16  # characters that are encoded at once
+# For each token, the KL and whether both models rank the same token first.
+Scores = tuple[np.ndarray, np.ndarray]
+
+
+class Answer(NamedTuple):
+    """One example's result. The texts and `match` are None unless its record's last answer was asked for."""
+
+    prompt: str | None
+    expected: str | None
+    answer: str | None
+    match: bool | None
+    loss: float
+    tokens: int  # that count in the loss
+    preferred: bool | None  # for a whole pair: whether the chosen answer is likelier than the rejected one
+
+
+class Evaluation(NamedTuple):
+    """What `evaluate` found.
+
+    Attributes:
+        loss: the mean cross-entropy of the tokens that training would learn.
+        exact_match: the share of answers that match, or None if none was asked for.
+        preferred: the share of pairs whose chosen answer is the likelier, or None.
+        answers: the result of each example, in order.
+        unscored: how many records are missing from `exact_match`, having no prompt or no whole last answer.
+        summary: one line on what was read, truncated, left out, not used and not scored.
+    """
+
+    loss: float
+    exact_match: float | None
+    preferred: float | None
+    answers: list[Answer]
+    unscored: int
+    summary: str
+
+    @classmethod
+    def of(cls, examples: Examples, answers: Sequence[Answer]) -> "Evaluation":
+        def share(flags: list[bool | None]) -> float | None:
+            known = len(flags) - flags.count(None)
+            return flags.count(True) / known if known else None
+
+        loss = sum(a.loss * a.tokens for a in answers) / sum(a.tokens for a in answers)
+        matches, summary = [a.match for a in answers], examples.summary()
+        if unscored := examples.records - (len(matches) - matches.count(None)):
+            summary += f"; {unscored:,} of {examples.records:,} {UNSCORED}"
+        return cls(
+            loss, share(matches), share([a.preferred for a in answers]), list(answers), unscored, summary
+        )
+
+
+def evaluate(
+    model: Model,
+    tokenizer: Tokenizer,
+    data: Source,
+    *,
+    columns: Columns | None = None,
+    max_length: int | None = None,
+    encoding: str | None = None,
+) -> Evaluation:
+    """The loss on `data`, and how many greedy answers are the expected ones.
+
+    `data`, `columns`, `max_length` and `encoding` are as in `data.read`, which warns of what it leaves out.
+    Records are kept whole by default, and one that is longer than the model's context is refused.
+
+    Of a conversation the last answer is asked for, and of a pair the chosen one. Texts are compared without
+    the white space at their ends. A record whose last answer is cut by `max_length` is not scored.
+    """
+    examples = read(
+        data, tokenizer, max_length, columns, context=model.config.context_length, encoding=encoding
+    )
+    return Evaluation.of(examples, list(answer_each(model, tokenizer, examples)))
+
+
+def answer_each(model: Model, tokenizer: Tokenizer, examples: Examples) -> Iterator[Answer]:
+    """In the order of `examples`."""
+    for indices, rows in _batches(examples):
+        items, whole = [examples[at] for at in indices], list(map(examples.has_last_answer, indices))
+        wanted = [item.chosen if isinstance(item, Pair) else item for item in items]
+        scores = summed_log_probs(Decoder(model, rows), wanted)
+        rejected = [item.rejected for item in items if isinstance(item, Pair)]
+        others = summed_log_probs(Decoder(model, rows), rejected) if rejected else None
+        asked = {i: e for i, e in enumerate(wanted) if whole[i] and len(e.prompt) > tokenizer.adds_bos}
+        texts = dict(zip(asked, _greedy(model, tokenizer, list(asked.values()), rows), strict=True))
+        for i, example in enumerate(wanted):
+            count = int(example.mask[1:].sum())
+            preferred = others[i] < scores[i] if others and whole[i] else None
+            result = Answer(None, None, None, None, -scores[i] / count, count, preferred)
+            if i in texts:
+                expected, answer = example.answer_text(tokenizer).strip(), texts[i].strip()
+                prompt = tokenizer.decode(example.prompt, special=True)
+                result = result._replace(
+                    prompt=prompt, expected=expected, answer=answer, match=answer == expected
+                )
+            yield result
+
+
+def _batches(examples: Examples) -> Iterator[tuple[range, int]]:
+    """Each batch's examples and its count of rows, of which there are few, since each is compiled."""
+    for first in range(0, len(examples), _BATCH_ROWS):
+        indices, rows = range(len(examples))[first : first + _BATCH_ROWS], min(_BATCH_ROWS, len(examples))
+        sides = (side for at in indices for side in (examples[at] if examples.are_pairs else [examples[at]]))
+        longest = max(len(side.tokens) for side in sides)
+        while rows > 1 and rows * longest > _BATCH_TOKENS:
+            rows //= 2
+        yield from ((indices[at : at + rows], rows) for at in range(0, len(indices), rows))
+
+
+def _greedy(model: Model, tokenizer: Tokenizer, examples: list[Example], rows: int) -> list[str]:
+    if not examples:
+        return []
+    # A full batch has the shape that is compiled already.
+    prompts = [example.prompt for example in examples] + [examples[0].prompt] * (rows - len(examples))
+    most = max(len(example.answer) for example in examples) + _SPARE_TOKENS
+    return generate(model, tokenizer, prompts, temp=0, repeat_penalty=1, max_tokens=most)[: len(examples)]  # type: ignore[arg-type, return-value]
 
 
 def perplexity(
@@ -69,23 +191,103 @@ def cut_windows(
 
 def running_perplexity(model: Model, windows: np.ndarray) -> Iterator[float]:
     """The perplexity so far, after each window."""
-    decoder, context = Decoder(model), windows.shape[1]
-    head, total, count = replace(model, layers=(), hooks={}), 0.0, 0
+    decoder, total, mask = Decoder(model), 0.0, np.arange(windows.shape[1]) > windows.shape[1] // 2
+    for count, window in enumerate(windows, 1):
+        total -= summed_log_probs(decoder, [Example(window, mask)])[0]
+        mean = total / (count * mask.sum())
+        yield math.exp(mean) if mean < math.log(sys.float_info.max) else math.inf
+
+
+def summed_log_probs(decoder: Decoder, texts: Sequence[Example]) -> list[float]:
+    """The log-probability of each text's learned tokens. The decoder may have more rows."""
+    spare = [np.zeros(0, np.int32)] * (len(decoder.tokens) - len(texts))
+    labels = [np.where(mask, tokens, -1)[1:] for tokens, mask in texts] + spare
+    head, totals = without_layers(decoder.model), np.zeros(len(labels))
+    for part, hidden in _outputs(decoder, [tokens for tokens, _ in texts] + spare):
+        chunk = padded([own[part] for own in labels], hidden.shape[1])
+        if (chunk >= 0).any():
+            totals += np.asarray(_label_scores(head, hidden, chunk), np.float64).sum(-1)
+    if np.isnan(totals).any():
+        raise ValueError(DAMAGED)
+    return totals[: len(texts)].tolist()
+
+
+def _outputs(decoder: Decoder, texts: Sequence[np.ndarray]) -> Iterator[tuple[slice, Array]]:
+    """The last layer's output for each chunk of some texts, with the chunk's place in them."""
+    decoder.rewind(0)
+    for index, hidden in enumerate(decoder.read([tokens.tolist() for tokens in texts])):
+        yield slice(index * hidden.shape[1], (index + 1) * hidden.shape[1]), hidden
+
+
+_label_scores = jax.jit(label_scores)
+
+
+class Comparison(NamedTuple):
+    """The KL divergence of a model's predictions from the reference's, in nats a token."""
+
+    kl: float  # the mean
+    top1: float  # the share of tokens where both rank the same token first
+    kl_error: float  # the standard error of the mean
+    kl_median: float
+    kl_99: float  # the 99th percentile
+    kl_max: float
+    tokens: int
+
+    @classmethod
+    def of(cls, scores: Iterable[Scores]) -> "Comparison":
+        kl, agree = (np.concatenate(own).astype(np.float64) for own in zip(*scores, strict=True))
+        figures = (
+            kl.mean(),
+            agree.mean(),
+            kl.std() / max(len(kl) - 1, 1) ** 0.5,
+            *np.percentile(kl, [50, 99, 100]),
+        )
+        return cls(*map(float, figures), tokens=len(kl))  # type: ignore[arg-type, misc]
+
+
+def compare(
+    reference: Model,
+    model: Model,
+    tokenizer: Tokenizer,
+    text: str,
+    context: int = 512,
+    *,
+    chunks: int | None = None,
+) -> Comparison:
+    """Cut `text` into at most `chunks` windows of `context` tokens, and compare the second half of each."""
+    shorter = min(reference.config, model.config, key=lambda config: config.context_length)
+    return Comparison.of(
+        window_scores(reference, model, cut_windows(shorter, tokenizer, text, context, chunks))
+    )
+
+
+def window_scores(reference: Model, model: Model, windows: np.ndarray) -> Iterator[Scores]:
+    if (sizes := (reference.config.vocab_size, model.config.vocab_size))[0] != sizes[1]:
+        raise ValueError(f"the models have different vocabularies, of {sizes[0]:,} and {sizes[1]:,} tokens")
+    decoders = Decoder(reference), Decoder(model)
     for window in windows:
-        labels = np.where(np.arange(context - 1) >= context // 2, window[1:], -1)
-        decoder.rewind(0)
-        decoder.make_room(context)
-        for hidden in decoder.read([window[:-1].tolist()]):
-            wanted, labels = np.split(labels, [hidden.shape[1]])
-            wanted = np.pad(wanted, (0, hidden.shape[1] - len(wanted)), constant_values=-1)
-            if scored := int((wanted >= 0).sum()):
-                total += scored * float(_mean_loss(mode_of(model), head, hidden, wanted))
-                count += scored
-        if math.isnan(total):
-            raise ValueError(DAMAGED)
-        yield math.exp(total / count) if total / count < math.log(sys.float_info.max) else math.inf
+        yield compare_states(reference, model, *(_scored_states(decoder, window) for decoder in decoders))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _mean_loss(_: Mode, model: Model, hidden: Array, labels: Array) -> Array:
-    return ops.cross_entropy(model.logits(hidden[0]), labels)
+def compare_states(reference: Model, model: Model, expected: np.ndarray, got: np.ndarray) -> Scores:
+    """From the last layers' outputs [tokens, width], with a few rows of logits at a time."""
+    heads, parts = [without_layers(own) for own in (reference, model)], []
+    for first in range(0, len(expected), ROWS):
+        rows = [own[first : first + ROWS] for own in (expected, got)]
+        whole = [np.pad(own, ((0, ROWS - len(own)), (0, 0))) for own in rows]
+        parts.append([np.asarray(own)[: len(rows[0])] for own in _divergence(*heads, *whole)])
+    kl, agree = map(np.concatenate, zip(*parts, strict=True))
+    if np.isnan(kl).any():
+        raise ValueError(DAMAGED)
+    return kl, agree
+
+
+def _scored_states(decoder: Decoder, window: np.ndarray) -> np.ndarray:
+    states = [np.asarray(hidden)[0] for _, hidden in _outputs(decoder, [window])]
+    return np.concatenate(states)[len(window) // 2 : len(window) - 1]
+
+
+@jax.jit
+def _divergence(reference: Model, model: Model, expected: Array, got: Array) -> tuple[Array, Array]:
+    p, q = jax.nn.log_softmax(reference.logits(expected)), jax.nn.log_softmax(model.logits(got))
+    return jnp.maximum((jnp.exp(p) * (p - q)).sum(-1), 0), p.argmax(-1) == q.argmax(-1)

@@ -1,22 +1,29 @@
 """Text from a model: at once, as a stream, or as a chat."""
 
+import math
+import operator
+import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, overload
 
 import jax
 import numpy as np
+from jax import Array
 
-from tljax.llm.choosing import Chooser, Sampling
-from tljax.llm.decoding import Decoder
-from tljax.llm.model.low_rank import Adapter
-from tljax.llm.model.transformer import Model
+from tljax.llm.decoding import DAMAGED, Decoder
+from tljax.llm.model.adapter import Adapter
+from tljax.llm.model.forward import Model
+from tljax.llm.model.sampling import Sampler, choose
 from tljax.llm.prompts import Framing, Prompt, Tools, listed
 from tljax.llm.text import Tokenizer
-from tljax.llm.text.stream import StopStrings
+from tljax.llm.text.stream import Generated, StopStrings
 from tljax.llm.text.template import shared_length
 
-DAMAGED = "the model gave NaN logits: its file or its adapter is damaged"
+FRESH_SEED = -1
+# A text to continue has no turn that ends, so it stops after this many tokens unless told otherwise.
+CONTINUATION_TOKENS = 256
 
 Reason = Literal["end", "stop", "max_tokens", "context"]
 
@@ -31,33 +38,53 @@ class Completion(NamedTuple):
     finish_reason: Reason | None
 
 
-class _Keywords(TypedDict, total=False):
-    raw: bool
-    system: str | None
-    tools: Tools | None
-    variables: Mapping[str, Any] | None
-    adapter: Adapter | None
-    max_tokens: int
-    temp: float
-    top_p: float
-    top_k: int
-    min_p: float
-    repeat_penalty: float
-    repeat_last_n: int
-    seed: int
-    stop: str | Sequence[str]
+@dataclass(frozen=True)
+class Sampling:
+    """How tokens are drawn and where an answer ends. The defaults are llama.cpp's."""
+
+    max_tokens: int | None = None
+    temp: float = 0.8
+    top_p: float = 0.95
+    top_k: int = 40
+    min_p: float = 0.05
+    repeat_penalty: float = 1.0
+    repeat_last_n: int = 64
+    seed: int = 0
+    stop: str | Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        for name, least in (("max_tokens", 0), ("top_k", 0), ("repeat_last_n", -1), ("seed", FRESH_SEED)):
+            if (value := getattr(self, name)) is not None and not least <= operator.index(value) < 2**32:
+                raise ValueError(f"{name} must be from {least} to {2**32 - 1}, got {value}")
+        if not 0 < self.repeat_penalty < math.inf:
+            raise ValueError(f"repeat_penalty must be a positive number, got {self.repeat_penalty}")
+        stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+        if not all(isinstance(text, str) and text for text in stop):
+            raise ValueError(f"stop should be a string or a list of them, none empty, got {self.stop!r:.60}")
+        object.__setattr__(self, "stop", stop)
+        self.sampler()
+
+    def sampler(self) -> Sampler:
+        return Sampler.of(float(self.temp), self.top_k, float(self.top_p), float(self.min_p))
+
+    @classmethod
+    def chosen(cls, tokenizer: Tokenizer, arguments: Mapping[str, Any]) -> "Sampling":
+        """From those `arguments` that are its fields. For None, the model's file may have a setting."""
+        given = {name: arguments[name] for name in vars(cls()) if arguments[name] is not None}
+        sampling = cls(**given)
+        try:
+            settings: dict[str, Any] = tokenizer.sampling_settings() | given
+            return replace(sampling, **settings)
+        except ValueError as error:
+            raise ValueError(f"the model's file has a bad general.sampling setting: {error}") from None
 
 
 @overload
-def generate(model: Model, tokenizer: Tokenizer, prompt: Prompt, **keywords: Unpack[_Keywords]) -> str: ...  # type: ignore[overload-overlap]
+def generate(model: Model, tokenizer: Tokenizer, prompt: Any, *, details: bool, **options: Any) -> Any: ...
 @overload
-def generate(
-    model: Model, tokenizer: Tokenizer, prompt: Sequence[Prompt], **keywords: Unpack[_Keywords]
-) -> list[str]: ...
+def generate(model: Model, tokenizer: Tokenizer, prompt: Prompt, **options: Any) -> str: ...  # type: ignore[overload-overlap]
 @overload
-def generate(
-    model: Model, tokenizer: Tokenizer, prompt: Any, *, details: bool, **keywords: Unpack[_Keywords]
-) -> Any: ...
+def generate(model: Model, tokenizer: Tokenizer, prompt: Sequence[Prompt], **options: Any) -> list[str]: ...
 def generate(  # type: ignore[misc]
     model: Model,
     tokenizer: Tokenizer,
@@ -68,14 +95,14 @@ def generate(  # type: ignore[misc]
     tools: Tools | None = None,
     variables: Mapping[str, Any] | None = None,
     adapter: Adapter | None = None,
-    max_tokens: int = Sampling.max_tokens,
-    temp: float = Sampling.temp,
-    top_p: float = Sampling.top_p,
-    top_k: int = Sampling.top_k,
-    min_p: float = Sampling.min_p,
-    repeat_penalty: float = Sampling.repeat_penalty,
-    repeat_last_n: int = Sampling.repeat_last_n,
-    seed: int = Sampling.seed,
+    max_tokens: int | None = None,
+    temp: float | None = None,
+    top_p: float | None = None,
+    top_k: int | None = None,
+    min_p: float | None = None,
+    repeat_penalty: float | None = None,
+    repeat_last_n: int | None = None,
+    seed: int = 0,
     stop: str | Sequence[str] = (),
     details: bool = False,
 ) -> Any:
@@ -85,13 +112,16 @@ def generate(  # type: ignore[misc]
     the file has no chat template, a string is text to continue. As in llama.cpp, `repeat_penalty`, `top_k`
     (0 is no limit), `top_p` and `min_p` apply before `temp` (0 is greedy), and the file's own settings stand
     in for those left out. `seed=-1` takes a fresh seed. With `details`, an answer is a `Completion`.
+
+    Without `max_tokens`, an answer in a chat runs to the end of its turn, and a continued text stops after
+    256 tokens. Control tokens, such as the marker of a tool call, stay in it, except the one that ends it.
     """
-    sampling = Sampling(max_tokens, temp, top_p, top_k, min_p, repeat_penalty, repeat_last_n, seed, stop)
+    sampling = Sampling.chosen(tokenizer, locals())
     (prompts, is_batch), framing = listed(prompt), Framing(raw, system, tools, variables)
-    answers = [Completion("", None)] * len(prompts)
-    for row, piece in _answer(model.with_adapter(adapter), tokenizer, prompts, framing, sampling):
-        answers[row] = Completion(answers[row].text + piece.text, piece.finish_reason)
-    results = answers if details else [answer.text for answer in answers]
+    answers, pieces = _answer(model.with_adapter(adapter), tokenizer, prompts, framing, sampling)
+    for _ in pieces:
+        pass
+    results = [Completion(own.text, own.reason) if details else own.text for own in answers]
     return results if is_batch else results[0]
 
 
@@ -105,22 +135,22 @@ def stream(
     tools: Tools | None = None,
     variables: Mapping[str, Any] | None = None,
     adapter: Adapter | None = None,
-    max_tokens: int = Sampling.max_tokens,
-    temp: float = Sampling.temp,
-    top_p: float = Sampling.top_p,
-    top_k: int = Sampling.top_k,
-    min_p: float = Sampling.min_p,
-    repeat_penalty: float = Sampling.repeat_penalty,
-    repeat_last_n: int = Sampling.repeat_last_n,
-    seed: int = Sampling.seed,
+    max_tokens: int | None = None,
+    temp: float | None = None,
+    top_p: float | None = None,
+    top_k: int | None = None,
+    min_p: float | None = None,
+    repeat_penalty: float | None = None,
+    repeat_last_n: int | None = None,
+    seed: int = 0,
     stop: str | Sequence[str] = (),
     details: bool = False,
 ) -> Iterator[Any]:
     """`generate` for one prompt, in pieces as they come. None splits a character or shows a stop string."""
-    sampling = Sampling(max_tokens, temp, top_p, top_k, min_p, repeat_penalty, repeat_last_n, seed, stop)
+    sampling = Sampling.chosen(tokenizer, locals())
     framing = Framing(raw, system, tools, variables)
-    pieces = _answer(model.with_adapter(adapter), tokenizer, [prompt], framing, sampling)
-    return (piece if details else piece.text for _, piece in pieces if details or piece.text)
+    _, pieces = _answer(model.with_adapter(adapter), tokenizer, [prompt], framing, sampling)
+    return (piece if details else piece.text for piece in pieces if details or piece.text)
 
 
 class Chat:
@@ -140,21 +170,20 @@ class Chat:
         tools: Tools | None = None,
         variables: Mapping[str, Any] | None = None,
         adapter: Adapter | None = None,
-        max_tokens: int = Sampling.max_tokens,
-        temp: float = Sampling.temp,
-        top_p: float = Sampling.top_p,
-        top_k: int = Sampling.top_k,
-        min_p: float = Sampling.min_p,
-        repeat_penalty: float = Sampling.repeat_penalty,
-        repeat_last_n: int = Sampling.repeat_last_n,
-        seed: int = Sampling.seed,
+        max_tokens: int | None = None,
+        temp: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        min_p: float | None = None,
+        repeat_penalty: float | None = None,
+        repeat_last_n: int | None = None,
+        seed: int = 0,
         stop: str | Sequence[str] = (),
     ) -> None:
         self.messages = [{"role": "system", "content": system}] if system is not None else []
         self.messages += map(dict, messages)
         self.finish_reason: Reason | None = None
-        sampling = Sampling(max_tokens, temp, top_p, top_k, min_p, repeat_penalty, repeat_last_n, seed, stop)
-        self._tokenizer, self._sampling = tokenizer, sampling.for_model(tokenizer)
+        self._tokenizer, self._sampling = tokenizer, Sampling.chosen(tokenizer, locals())
         self._framing = Framing(tools=tools, variables=variables)
         self._decoder = Decoder(model.with_adapter(adapter))
         self._reply: dict[str, str] = {}
@@ -172,8 +201,9 @@ class Chat:
             turns = tokenizer.encode_chat(asked, False, tools=framing.tools, variables=framing.variables)
             decoder.prefill([ids[len(decoder.tokens[0]) : shared_length(ids[:-1], turns)]])
             decoder.mark()
-        for _, piece in _continue(decoder, tokenizer, [ids], self._sampling, [False]):
-            reply["content"], self.finish_reason = reply["content"] + piece.text, piece.finish_reason
+        answer = _Answer(tokenizer, self._sampling, ids, decoder.model.config.context_length, False)
+        for piece in _decode(decoder, tokenizer, [answer], self._sampling):
+            reply["content"], self.finish_reason = answer.text, answer.reason
             if piece.text:
                 yield piece.text
             if self._reply is not reply:  # A later turn has taken over the cache.
@@ -181,59 +211,111 @@ class Chat:
 
     def say(self, message: str) -> str:
         """The whole reply to `message`."""
-        return "".join(self.stream(message))
+        for _ in self.stream(message):
+            pass
+        return self._reply["content"]
+
+
+class _Answer:
+    """The text of one answer as its tokens come, and why it ended."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, sampling: Sampling, prompt: list[int], context: int, continues: bool
+    ) -> None:
+        self.prompt, self._tokenizer, self._room = prompt, tokenizer, context - len(prompt)
+        usual = CONTINUATION_TOKENS if continues else None
+        self._limit = usual if sampling.max_tokens is None else sampling.max_tokens
+        self.reason: Reason | None = "max_tokens" if self._limit == 0 else None
+        self._stream = tokenizer.stream(special=True, continues=continues)
+        self._stops, self._shown, self._count, self._characters = StopStrings(sampling.stop), "", 0, 0
+        self._controls: list[int] = []
+
+    @property
+    def text(self) -> str:
+        return Generated(self._shown, self._controls) if self._controls else self._shown
+
+    def push(self, token: int) -> Completion:
+        """The text that this token lets through."""
+        self._count, piece = self._count + 1, ""
+        if token in self._tokenizer.stop_ids:
+            self.reason = "end"
+        else:
+            self._characters += len(piece := self._stream.push(token))
+            if (marker := self._tokenizer.decode([token], special=True)) != self._tokenizer.decode([token]):
+                self._controls.append(self._characters - len(marker))
+            if self._count in (self._limit, self._room):
+                self.reason = "max_tokens" if self._count == self._limit else "context"
+        piece = (
+            self._stops.push(piece + self._stream.flush(), True) if self.reason else self._stops.push(piece)
+        )
+        self.reason = "stop" if self._stops.found else self.reason
+        self._shown += piece
+        return Completion(piece, self.reason)
 
 
 def _answer(
     model: Model, tokenizer: Tokenizer, prompts: list[Any], framing: Framing, sampling: Sampling
-) -> Iterator[tuple[int, Completion]]:
-    ids = [framing.encode(model.config, tokenizer, prompt) for prompt in prompts]
-    continues = [framing.continues(tokenizer, prompt) for prompt in prompts]
-    sampling = sampling.for_model(tokenizer)
-    return _continue(Decoder(model, len(ids)), tokenizer, ids, sampling, continues) if ids else iter(())
-
-
-def _continue(
-    decoder: Decoder,
-    tokenizer: Tokenizer,
-    prompts: list[list[int]],
-    sampling: Sampling,
-    continues: list[bool],
-) -> Iterator[tuple[int, Completion]]:
-    """Pieces of text, each with the index of its prompt. The decoder holds a prefix of each prompt."""
-    config, tokens = decoder.model.config, [prompt[-1] for prompt in prompts]
-    if not sampling.max_tokens:
-        yield from ((row, Completion("", "max_tokens")) for row in range(len(prompts)))
-        return
-    choose = Chooser(sampling, tokenizer, config.vocab_size)
-    like_logits = jax.device_put(np.zeros((len(prompts), config.vocab_size), np.float32), decoder.device)
-    with ThreadPoolExecutor(1) as beside:  # The sampler compiles while the layers do.
-        beside.submit(choose, like_logits, prompts)
-        decoder.prefill(
-            [prompt[len(held) : -1] for prompt, held in zip(prompts, decoder.tokens, strict=True)]
+) -> tuple[list[_Answer], Iterator[Completion]]:
+    """The answers, which are written as the pieces are taken."""
+    config = model.config
+    answers = [
+        _Answer(
+            tokenizer,
+            sampling,
+            framing.encode(config, tokenizer, prompt),
+            config.context_length,
+            framing.continues(tokenizer, prompt),
         )
-    running = {
-        row: (tokenizer.stream(continues=flag), StopStrings(sampling.stop))
-        for row, flag in enumerate(continues)
-    }
-    for count in range(1, sampling.max_tokens + 1):
-        logits = decoder.step([token if row in running else -1 for row, token in enumerate(tokens)])
-        tokens = choose(logits, decoder.tokens)
-        for row, (text, stops) in list(running.items()):
-            if tokens[row] < 0:
+        for prompt in prompts
+    ]
+    return answers, _decode(Decoder(model, len(answers)), tokenizer, answers, sampling) if answers else iter(
+        ()
+    )
+
+
+def _decode(
+    decoder: Decoder, tokenizer: Tokenizer, answers: list[_Answer], sampling: Sampling
+) -> Iterator[Completion]:
+    """The pieces of all answers. The decoder holds a prefix of each prompt."""
+    if sampling.max_tokens == 0:
+        yield Completion("", "max_tokens")
+        return
+    shape, last_n = (len(answers), decoder.model.config.vocab_size), sampling.repeat_last_n
+    suppressed = np.isin(np.arange(shape[1]), list(tokenizer.suppressed_ids))
+    penalty = float(sampling.repeat_penalty) if sampling.repeat_penalty != 1 and last_n else None
+    sampler = replace(
+        sampling.sampler(), suppressed=suppressed if suppressed.any() else None, penalty=penalty
+    )
+    seed = np.uint32(secrets.randbits(32) if sampling.seed == FRESH_SEED else sampling.seed)
+    sampler, seed = jax.device_put((sampler, seed))
+
+    def draw(logits: Array, lengths: Array) -> list[int]:
+        recent = None
+        if penalty:
+            recent = np.zeros(shape, bool)
+            for row, ids in zip(recent, decoder.tokens, strict=True):
+                row[ids[-last_n:] if last_n > 0 else ids] = True
+        return _choose(sampler, seed, logits, lengths, recent).tolist()
+
+    samples = jax.device_put((np.zeros(shape, np.float32), np.zeros(shape[0], np.int32)), decoder.device)
+    with ThreadPoolExecutor(1) as beside:  # The sampler compiles while the layers do.
+        beside.submit(draw, *samples)
+        decoder.prefill(
+            [own.prompt[len(held) : -1] for own, held in zip(answers, decoder.tokens, strict=True)]
+        )
+    tokens = [answer.prompt[-1] for answer in answers]
+    while not all(answer.reason for answer in answers):
+        logits = decoder.step(
+            [-1 if own.reason else token for own, token in zip(answers, tokens, strict=True)]
+        )
+        tokens = draw(logits, decoder.cache.lengths)
+        for answer, token in zip(answers, tokens, strict=True):
+            if not answer.reason and token < 0:
                 raise ValueError(DAMAGED)
-            reason: Reason | None = None
-            if tokens[row] in tokenizer.stop_ids:
-                reason = "end"
-            elif count == sampling.max_tokens:
-                reason = "max_tokens"
-            elif len(decoder.tokens[row]) + 1 >= config.context_length:
-                reason = "context"
-            piece = "" if reason == "end" else text.push(tokens[row])
-            piece = stops.push(piece + text.flush(), is_last=True) if reason else stops.push(piece)
-            if reason := "stop" if stops.found else reason:
-                del running[row]
-            if piece or reason:
-                yield row, Completion(piece, reason)
-        if not running:
-            return
+            if not answer.reason and any(piece := answer.push(token)):
+                yield piece
+
+
+@jax.jit
+def _choose(sampler: Sampler, seed: Array, logits: Array, lengths: Array, recent: Array | None) -> Array:
+    return choose(sampler, jax.random.key(seed), logits, lengths, recent)

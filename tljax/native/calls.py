@@ -19,14 +19,17 @@ def lazy_zeros(types: Sequence[jax.ShapeDtypeStruct]) -> list[Array]:
     return list(jax.ffi.ffi_call("tljax_lazy_zeros", types)())
 
 
-def attend(*operands: Array, interleaved: bool, scale: float, window: int) -> Sequence[Array]:
+def attend(
+    *operands: Array, interleaved: bool, scale: float, window: int, softcap: float | None
+) -> Sequence[Array]:
     """Takes q, cos, sin, starts, counts, keys and values, and then any new k and v to write in place."""
     q, _, _, _, _, keys, values, *new = operands
     if new:
         call = jax.ffi.ffi_call("tljax_attend", _like(q, keys, values), input_output_aliases={5: 1, 6: 2})
     else:
         call = jax.ffi.ffi_call("tljax_attend_shared", _like(q))
-    return call(*operands, interleaved=interleaved, scale=np.float32(scale), window=np.int64(window))
+    numbers = {"scale": np.float32(scale), "window": np.int64(window), "softcap": np.float32(softcap or 0)}
+    return call(*operands, interleaved=interleaved, **numbers)
 
 
 def delta_rule(q: Array, k: Array, v: Array, log_decay: Array, beta: Array, state: Array) -> Sequence[Array]:

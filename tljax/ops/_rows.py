@@ -4,6 +4,7 @@ XLA chooses its order by the array's size. A model that rounds to int8 turns tha
 a CPU it takes these native lowerings.
 """
 
+import functools
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -28,10 +29,18 @@ def row_dots(x: Array, vector: Array) -> Array:
     return (_row_dots if is_native(x) else _plain_dots)(*operands)[0]
 
 
-def add_low_rank(y: Array, narrow: Array, wide: Array) -> Array:
-    """`y + narrow @ wide`, for `wide` [rank, n]."""
-    operands = y, narrow, lax.broadcast(wide, y.shape[:-2])
-    return (_add_low_rank if all(map(is_native, operands)) else _plain_low_rank)(*operands)[0]
+def sum_in_order(x: Array, axis: int) -> Array:
+    """Over a short axis, term by term. XLA would make a slow batched matmul of a weighted sum."""
+    return functools.reduce(jnp.add, jnp.unstack(x, axis=axis))
+
+
+def skip_padding(x: Array, real: Array, fill: int = 0) -> Array:
+    """x [..., seq, ...] for a matmul whose results matter only in the `real` rows [..., seq].
+
+    The native kernel skips rows of zeros, and negative choices of experts.
+    """
+    wanted = _wanted_rows(real)[0]
+    return jnp.where(jnp.expand_dims(wanted, range(real.ndim, x.ndim)), x, fill)
 
 
 def _plain_unit_rows(x: Array, eps: Array) -> Sequence[Array]:
@@ -42,10 +51,6 @@ def _plain_dots(a: Array, b: Array, _like_result: Array) -> Sequence[Array]:
     return [(a * b).sum(-1, keepdims=True)]
 
 
-def _plain_low_rank(y: Array, narrow: Array, wide: Array) -> Sequence[Array]:
-    return [y + narrow @ wide]
-
-
 _unit_rows = with_cpu_lowering("unit_rows", _plain_unit_rows, calls.unit_rows, like=(0,))
 _row_dots = with_cpu_lowering("row_dots", _plain_dots, calls.row_dots, like=(2,))
-_add_low_rank = with_cpu_lowering("add_low_rank", _plain_low_rank, calls.add_low_rank, like=(0,))
+_wanted_rows = with_cpu_lowering("wanted_rows", lambda real: [jnp.ones_like(real)], lambda real: [real], (0,))

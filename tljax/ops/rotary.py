@@ -24,6 +24,9 @@ from tljax.ops._arrays import (
 from tljax.ops._op import op, saturated
 from tljax.ops._rule import Gradients, apply_rule
 
+# The cosines and sines [..., seq, pairs] of each token's angles.
+Rotation = tuple[Array, Array]
+
 
 def rope_tables(
     positions: ArrayLike, dim: int, base: float = 10000.0, factors: ArrayLike | None = None
@@ -74,6 +77,15 @@ def rope(
         if not 0 <= int(pos) <= table_shape[-2] - seq:
             raise ValueError(f"rope: {seq} tokens from position {pos} do not fit in tables {table_shape}")
     return _rope(x, cos, sin, pos, interleaved)
+
+
+def rotate(heads: Array, rotation: Rotation, interleaved: bool) -> Array:
+    """`rope` on as much of each head of [..., seq, heads, dim] as the tables cover."""
+    dims = 2 * rotation[0].shape[-1]
+    if dims == 0:
+        return heads
+    turned = rope(heads[..., :dims], *rotation, interleaved=interleaved)
+    return turned if dims == heads.shape[-1] else jnp.concatenate([turned, heads[..., dims:]], -1)
 
 
 def _check_shapes(x: tuple[int, ...], cos: tuple[int, ...], sin: tuple[int, ...]) -> None:

@@ -10,7 +10,8 @@ from tests.llm.architectures.seeded import write_stored
 from tests.llm.refusals import refused
 from tljax import llm
 from tljax.llm.files import Tensor, loading, open_model, write_gguf
-from tljax.llm.model.transformer import tensors_of
+from tljax.llm.files.settings import read_config
+from tljax.llm.model.forward import tensors_of
 
 
 def assert_same_model(ours, expected):
@@ -41,7 +42,7 @@ def test_blocks_that_draft_further_tokens_are_skipped_and_quantized(stored_model
 def test_dense_granite_may_have_the_keys_of_hybrid_layers(stored_model, tmp_path):
     file = open_model(write_stored(tmp_path, "granite"))
     file.metadata.update({"granite.ssm.conv_kernel": 4, "granite.expert_shared_feed_forward_length": 96})
-    assert llm.Config.from_file(file) == stored_model("granite")[0].config
+    assert read_config(file) == stored_model("granite")[0].config
 
 
 def test_a_file_is_read_in_small_pieces(stored_model, tmp_path, monkeypatch):
@@ -86,4 +87,4 @@ def test_default_targets(stored_model, name, stems):
 def test_what_is_not_implemented_is_refused_by_name(tmp_path, name, key, value, message):
     file = open_model(write_stored(tmp_path, name))
     with refused(message):
-        llm.Config.from_file(replace(file, metadata=file.metadata | {f"{name}.{key}": value}))
+        read_config(replace(file, metadata=file.metadata | {f"{name}.{key}": value}))

@@ -19,7 +19,7 @@ from tests.quant.reference import normal, relative_error
 from tljax import llm
 from tljax.llm.compress.mixes import MIXES, tensor_types
 from tljax.llm.files import open_model, write_gguf
-from tljax.llm.model.transformer import targets_of
+from tljax.llm.model.forward import targets_of
 
 pytestmark = pytest.mark.reference
 

@@ -8,13 +8,13 @@ from tests.llm.architectures.seeded import STORED_PART, TOKENS, stored, write_st
 from tests.llm.architectures.variants import ROWS
 from tljax import llm
 from tljax.llm.decoding import Decoder
+from tljax.llm.families import FAMILIES
 from tljax.llm.files import open_model
 from tljax.llm.files.summary import describe
-from tljax.llm.model.architectures import ARCHITECTURES
 
 
 def test_every_architecture_has_variants():
-    assert {name.split()[0] for name in ROWS} == ARCHITECTURES.keys()
+    assert {name.split()[0] for name in ROWS} == FAMILIES.keys()
 
 
 @pytest.mark.parametrize("name", ROWS)

@@ -9,6 +9,7 @@ from tests.llm.tiny_models import write_tiny_model
 from tljax import llm
 from tljax.llm.compress.mixes import MIXES, find_mix, tensor_types
 from tljax.llm.files import ModelFile, Tensor, open_model
+from tljax.llm.files.settings import read_config
 from tljax.llm.model.config import Config
 
 
@@ -24,7 +25,7 @@ def type_of(mix, name, row_length=4096, tied=False, layers=32, **sizes):
 
 
 def types_in(file, mix):
-    types = tensor_types(MIXES[mix], file, Config.from_file(file))
+    types = tensor_types(MIXES[mix], file, read_config(file))
     return {name: type for name, type in types.items() if len(file.tensors[name].shape) == 2}
 
 

@@ -9,7 +9,8 @@ from tests.llm.refusals import refused
 from tests.llm.tiny_checkpoints import checkpoint_weights, write_checkpoint
 from tests.llm.tiny_models import ARCHITECTURES, tiny_model, write_tiny_model
 from tljax.llm.files import open_model, write_gguf
-from tljax.llm.model.config import Config, Window
+from tljax.llm.files.settings import read_config
+from tljax.llm.model.config import Window
 
 LLAMA3 = {
     "factor": 8.0,
@@ -37,7 +38,7 @@ def test_checkpoint_opens_as_its_gguf(tmp_path, architecture, dtype, type, shard
         assert tensor.type == (type if values.ndim == 2 else "F32")
     write_gguf(tmp_path / "written.gguf", file.metadata, file.tensors)
     paths = (tmp_path, tmp_path / "written.gguf", write_tiny_model(tmp_path / "tiny.gguf", architecture))
-    assert len({Config.from_file(open_model(path)) for path in paths}) == 1
+    assert len({read_config(open_model(path)) for path in paths}) == 1
 
 
 def test_biases_of_q_and_k_are_paired_like_their_rows(tmp_path):
@@ -54,7 +55,7 @@ def test_biases_of_q_and_k_are_paired_like_their_rows(tmp_path):
     ],
 )
 def test_rope_settings_of_old_and_new_transformers(tmp_path, settings):
-    config = Config.from_file(open_model(write_checkpoint(tmp_path, **settings)))
+    config = read_config(open_model(write_checkpoint(tmp_path, **settings)))
     assert (config.rope_base, config.rope_scale) == (500, 0.25)
 
 
@@ -84,17 +85,17 @@ def test_llama3_scaling_becomes_a_factor_for_each_frequency(tmp_path):
     ],
 )
 def test_the_context_goes_past_a_sliding_window(tmp_path, settings, window):
-    config = Config.from_file(open_model(write_checkpoint(tmp_path, **settings)))
+    config = read_config(open_model(write_checkpoint(tmp_path, **settings)))
     assert (config.window, config.context_length) == (window, 256)
 
 
 def test_json_with_a_bom_and_crlf_and_stored_rope_frequencies(tmp_path):
-    plain = Config.from_file(open_model(write_checkpoint(tmp_path / "plain")))
+    plain = read_config(open_model(write_checkpoint(tmp_path / "plain")))
     weights = checkpoint_weights() | {"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(8)}
     folder = write_checkpoint(tmp_path / "edited", weights=weights)
     for path in folder.glob("*.json"):
         path.write_text(json.dumps(json.loads(path.read_text()), indent=1), "utf-8-sig", newline="\r\n")
-    assert Config.from_file(open_model(folder)) == plain
+    assert read_config(open_model(folder)) == plain
 
 
 BAD_SETTINGS = {
@@ -127,7 +128,7 @@ BAD_SETTINGS = {
 def test_bad_setting(tmp_path, message):
     write_checkpoint(tmp_path, **BAD_SETTINGS[message])
     with refused(message):
-        Config.from_file(open_model(tmp_path))
+        read_config(open_model(tmp_path))
 
 
 def test_bad_weights(tmp_path):

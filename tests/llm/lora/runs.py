@@ -9,7 +9,7 @@ import numpy as np
 from tests.llm.tiny_models import write_tiny_model
 from tljax.llm import LowRank
 from tljax.llm.lora.run import Run
-from tljax.llm.model.transformer import targets_of
+from tljax.llm.model.forward import targets_of
 
 RECORDS = [{"prompt": f"Hello {n}", "completion": "the cat is" + " the" * (n % 5)} for n in range(12)]
 OPTIONS = {"rank": 2, "targets": ("attn_v", "ffn_down"), "lr": 0.01, "steps": 6, "activations": "f32"}

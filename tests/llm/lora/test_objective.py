@@ -2,7 +2,6 @@ import functools
 from dataclasses import replace
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -11,7 +10,8 @@ from tests.llm.lora.runs import assert_trees_close, random_adapter
 from tests.llm.tiny_models import VOCAB_SIZE
 from tljax import QTensor, ops
 from tljax.llm import lora
-from tljax.llm.model import linear, sequence_attention
+from tljax.llm.model import context
+from tljax.ops import causal_attention
 
 RANDOM = np.random.default_rng(0)
 # 177 labels make three chunks for the head: a full one, a part of one, and one that is skipped.
@@ -68,13 +68,13 @@ def test_padding_on_the_right_may_hold_any_id(model, adapter):
 
 
 def test_padding_reaches_every_matmul_as_rows_of_zeros(model, monkeypatch):
-    real, project = [], linear.qmatmul_each
+    real, project = [], context.qmatmul_each
 
     def counting(x, *others, **keywords):
         jax.debug.callback(lambda rows: real.append(rows.tolist()), (x != 0).any(-1).sum(-1))
         return project(x, *others, **keywords)
 
-    monkeypatch.setattr(linear, "qmatmul_each", counting)
+    monkeypatch.setattr(context, "qmatmul_each", counting)
     jax.block_until_ready(lora.loss(None, model, TOKENS[:2, :13], np.arange(13)[None] < np.array([[5], [9]])))
     jax.effects_barrier()
     assert real[:4] == [[4, 8]] * 4
@@ -110,9 +110,9 @@ def test_gradient_with_respect_to_input_embeddings(model, adapter):
     assert gradient[:4].all() and not gradient[4:].any()
 
 
-@pytest.mark.parametrize("window", [0, 100])
-def test_long_attention_equals_the_op_in_both_passes(window):
-    seq = sequence_attention.SHORT + 3
+@pytest.mark.parametrize(("window", "softcap"), [(0, None), (100, 0.7)])
+def test_long_attention_equals_the_op_in_both_passes(window, softcap):
+    seq = causal_attention.SHORT + 3
     visible = np.tri(seq, dtype=bool) & ~np.tri(seq, k=-(window or seq), dtype=bool)
     q, k, v, g = (RANDOM.standard_normal((2, seq, heads, 4), np.float32) for heads in (4, 2, 2, 4))
 
@@ -121,8 +121,8 @@ def test_long_attention_equals_the_op_in_both_passes(window):
         return out, pull_back(g)
 
     attends = (
-        functools.partial(sequence_attention.causal_attention, scale=0.4, window=window),
-        lambda q, k, v: ops.attention(q, k, v, visible, scale=0.4),
+        functools.partial(causal_attention.causal_attention, scale=0.4, window=window, softcap=softcap),
+        lambda q, k, v: ops.attention(q, k, v, visible, scale=0.4, softcap=softcap),
     )
     assert_trees_close(*(jax.jit(both_passes, static_argnums=0)(f, q, k, v, g) for f in attends), 1e-5)
 
@@ -168,7 +168,7 @@ def test_a_new_adapter_changes_nothing(model):
     assert list(adapter) == ["blk.0.attn_output", "blk.0.attn_q"]
     output, q = adapter.values()
     assert (q.a.shape, q.b.shape, q.scale) == ((4, 64), (64, 4), 2.0)
-    assert not np.array_equal(q.a, output.a) and not q(jnp.ones(64)).any()
+    assert not np.array_equal(q.a, output.a) and not q.b.any()
 
 
 @pytest.mark.parametrize(

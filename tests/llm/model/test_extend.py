@@ -11,7 +11,15 @@ from tljax.llm.model.cache import state_types
 extend = jax.jit(llm.Model.extend)
 # Between them: a sliding cache that wraps, shared keys, a recurrent state and experts.
 GEMMA4, QWEN = (pytest.param(name, marks=pytest.mark.slow) for name in ("gemma4", "qwen35moe"))
-KERNELS = pytest.mark.parametrize("kernel", ["native", "xla"])
+
+
+@pytest.fixture(params=["native", "xla"])
+def kernel(request, monkeypatch):
+    """The variable is read while tracing, so nothing that was traced under its other value may stay."""
+    monkeypatch.setenv("TLJAX_KERNEL", request.param)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
 
 
 def padded(*rows):
@@ -20,9 +28,7 @@ def padded(*rows):
 
 
 @pytest.mark.parametrize("name", [GEMMA4, QWEN, "gemma4 with experts"])
-@KERNELS
-def test_unequal_prompts_in_any_split_give_the_logits_of_the_whole(stored_model, monkeypatch, name, kernel):
-    monkeypatch.setenv("TLJAX_KERNEL", kernel)
+def test_unequal_prompts_in_any_split_give_the_logits_of_the_whole(stored_model, name, kernel):
     model, random = stored_model(name)[0], np.random.default_rng(0)
     texts = np.stack([TOKENS, TOKENS[::-1]])
     ends = np.array([[0, 70, 71, 71, 141, 150], [0, 0, 3, 73, 80, 150]])
@@ -67,9 +73,7 @@ def test_the_gradient_through_the_cache_equals_that_of_the_whole(stored_model, n
     assert relative_error(gradient(np.zeros(64, np.float32), in_pieces), np.asarray(whole)) < 1e-4
 
 
-@KERNELS
-def test_a_prefix_can_be_continued_twice_by_ids_or_embeddings(model, monkeypatch, kernel):
-    monkeypatch.setenv("TLJAX_KERNEL", kernel)
+def test_a_prefix_can_be_continued_twice_by_ids_or_embeddings(model, kernel):
     _, prefix = model.extend(TOKENS[:5], model.init_cache(10))
     model.extend(TOKENS[20:25], prefix)
     for inputs in (TOKENS[5:10], model.embed(TOKENS[5:10])):
@@ -126,7 +130,6 @@ def test_a_sliding_layer_s_cache_stays_near_its_window(stored_model):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda model: model.extend([1, -1, 2], model.init_cache(4)), "padding, which must come after"),
         (
             lambda model: model.extend([[1], [2]], model.init_cache(4)),
             r"batch shape \(2,\), but the cache has \(\)",

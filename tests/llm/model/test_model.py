@@ -9,7 +9,7 @@ import tljax as tl
 from tests.llm.tiny_models import VOCAB_SIZE
 from tests.quant.reference import normal, relative_error
 from tljax import llm
-from tljax.llm.model.transformer import tensors_of
+from tljax.llm.model.forward import tensors_of
 
 TOKENS = np.random.default_rng(0).integers(VOCAB_SIZE, size=150)
 

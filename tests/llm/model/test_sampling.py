@@ -29,7 +29,9 @@ def test_greedy_ids_embeddings_stops_and_generate_agree(tiny):
     model, tokenizer = tiny
     greedy = functools.partial(llm.sample, model, key=KEY, max_tokens=6, temp=0)
     free = greedy(PROMPTS, stop_ids=[999]).tokens.tolist()
-    assert llm.generate(*tiny, PROMPTS, max_tokens=6, temp=0) == list(map(tokenizer.decode, free))
+    assert llm.generate(*tiny, PROMPTS, max_tokens=6, temp=0) == [
+        tokenizer.decode(ids, special=True) for ids in free
+    ]
     assert greedy(model.embed(PROMPTS[0])).tokens.tolist() == free[0]
     stop = free[0][2]
     stopped, kept = greedy(PROMPTS, stop_ids=stop), free[0].index(stop) + 1
@@ -62,7 +64,7 @@ def test_truncation_comes_before_the_temperature(settings, kept):
     ("options", "message"),
     [
         ({"prompts": [[1], [-1]]}, "a prompt is empty"),
-        ({"prompts": [[1, 2], [3]]}, "pad them on the right"),
+        ({"prompts": [[1, 2], [3]]}, "pad them with -1"),
         ({"max_tokens": 300}, "do not fit the model's context"),
         ({"max_tokens": -1}, "max_tokens"),
         ({"min_p": 2}, "min_p"),

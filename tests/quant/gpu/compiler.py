@@ -3,7 +3,6 @@
 Each card gets a process, since the compiler keeps the first card's settings, and a fault in LLVM aborts.
 """
 
-import functools
 import json
 import os
 import re
@@ -19,7 +18,6 @@ from jax.experimental import topologies
 import tljax as tl
 from benchmarks.gpu import generated
 from tljax.llm import decoding
-from tljax.llm.model.forward import mode_of
 
 # Name, multiprocessors, and KiB of shared memory for a thread block.
 CARDS = {
@@ -67,7 +65,7 @@ def _gradient(*sizes):
 def _decode_step():
     model = generated.model()
     cache = jax.eval_shape(lambda: model.init_cache(128, 1))
-    return functools.partial(decoding.decode_step, mode_of(model)), model, np.zeros((1, 1), np.int32), cache
+    return decoding.compiled_step, model, np.zeros(1, np.int32), cache
 
 
 def _experts(type, m):

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tljax.llm.comparison import Comparison
 from tljax.llm.compress import mixes
 from tljax.llm.compress.calibration.run import TOKENS, calibrating, requested
 from tljax.llm.compress.quantize import warn_of_yarn_betas
 from tljax.llm.compress.writing import write_model
 from tljax.llm.data.fields import Columns
 from tljax.llm.data.sources import Source
+from tljax.llm.evaluation import Comparison
 from tljax.llm.files import ModelFile, Tensor, open_model
 from tljax.llm.files.adapter import read_adapter
 from tljax.llm.files.model_file import FLOAT_DTYPES, REPOSITORY
@@ -32,8 +32,8 @@ from tljax.llm.files.values import (
     stored_rows,
     usual_error,
 )
-from tljax.llm.model.config import Config
-from tljax.llm.model.low_rank import Adapter, check_adapter, targets_among
+from tljax.llm.model.adapter import Adapter, check_adapter
+from tljax.llm.model.config import Config, targets_among
 from tljax.quant.formats import FORMATS
 from tljax.quant.quantizer import WRITABLE, encode
 

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
-from tljax.llm.comparison import Comparison
 from tljax.llm.compress import mixes
 from tljax.llm.compress.calibration.run import TOKENS, calibrating, is_given, requested
 from tljax.llm.compress.importance import importances, weighted
@@ -13,6 +12,7 @@ from tljax.llm.compress.sizing import Budget, parse_size
 from tljax.llm.compress.writing import converted, write_model
 from tljax.llm.data.fields import Columns
 from tljax.llm.data.sources import Source
+from tljax.llm.evaluation import Comparison
 from tljax.llm.files import ModelFile, open_model
 from tljax.llm.files.model_file import FLOAT_DTYPES, OWN_YARN_BETAS
 from tljax.llm.files.outputs import check_output

@@ -11,8 +11,7 @@ from tljax.llm.compress.writing import metadata_for
 from tljax.llm.files import ModelFile, Tensor
 from tljax.llm.files.reader import DEFAULT_ALIGNMENT, padding
 from tljax.llm.files.writer import file_size
-from tljax.llm.model.config import Config
-from tljax.llm.model.tensors import model_slots
+from tljax.llm.model.config import Config, model_slots
 
 # Of two formats of one size, only the closer is listed.
 _LADDERS = {

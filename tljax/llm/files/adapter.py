@@ -14,9 +14,9 @@ from tljax.llm.files import ModelFile, Tensor, read_gguf, write_gguf
 from tljax.llm.files.model_file import FLOAT_DTYPES, shown
 from tljax.llm.files.peft import EMBEDDING, HEAD, PeftFolder, check_finite, check_savable, peft_folder
 from tljax.llm.files.peft_layout import is_unused
+from tljax.llm.model.adapter import Adapter, LowRank, Targets, check_adapter
 from tljax.llm.model.config import Config
-from tljax.llm.model.low_rank import Adapter, LowRank, Targets, check_adapter
-from tljax.llm.model.transformer import Model, targets_of
+from tljax.llm.model.forward import Model, targets_of
 from tljax.quant import QTensor, dequantize
 
 VERSION = 1

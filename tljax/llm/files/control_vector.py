@@ -16,7 +16,7 @@ from tljax import ops
 from tljax.llm.files import Tensor, read_gguf, write_gguf
 from tljax.llm.files.model_file import shown
 from tljax.llm.model.config import Config
-from tljax.llm.model.transformer import Model
+from tljax.llm.model.forward import Model
 
 _ARCHITECTURE = "controlvector"
 

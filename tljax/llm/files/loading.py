@@ -11,10 +11,9 @@ import numpy as np
 
 from tljax.llm.files import ModelFile, Tensor, open_model
 from tljax.llm.files.disk import Span
-from tljax.llm.files.inventory import ROPE_FACTORS, read_factors
-from tljax.llm.model.config import Config
-from tljax.llm.model.tensors import model_slots
-from tljax.llm.model.transformer import Model, fields_from
+from tljax.llm.files.settings import read_config
+from tljax.llm.model.config import Config, model_slots
+from tljax.llm.model.forward import Model, fields_from
 from tljax.llm.text import Tokenizer
 from tljax.quant import QTensor, memory
 from tljax.quant.layout import TILE_ROWS
@@ -39,7 +38,7 @@ def load(source: str | os.PathLike[str], activations: str = "f32") -> tuple[Mode
     """
     check_activations(activations)
     file = open_model(source)
-    config, tokenizer = Config.from_file(file), Tokenizer.from_file(file)
+    config, tokenizer = read_config(file), Tokenizer.from_file(file)
     return read_model(file, config, activations), tokenizer
 
 
@@ -47,7 +46,6 @@ def read_model(file: ModelFile, config: Config, activations: str) -> Model:
     """Layers whose tensors `file` does not list are left empty."""
     return Model(
         **fields_from(read_weights(file.tensors, config), config.layers),
-        rope_factors=read_factors(file, ROPE_FACTORS, config) if ROPE_FACTORS in file.tensors else None,
         config=config,
         activations=activations,
     )

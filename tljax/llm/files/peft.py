@@ -14,20 +14,18 @@ from typing import Any
 import numpy as np
 
 from tljax._extras import require
+from tljax.llm.families import FAMILIES, family_of
 from tljax.llm.files.disk import read_json
 from tljax.llm.files.model_file import ModelFile, Tensor, shown
 from tljax.llm.files.outputs import check_output, replacing
-from tljax.llm.files.peft_layout import PeftLayout, is_loaded_with_tower, is_unused
-from tljax.llm.files.pretrained.conventions import converted
-from tljax.llm.files.pretrained.names import gguf_name, is_skipped, renamed, without_prefix
+from tljax.llm.files.peft_layout import PeftLayout, is_unused
+from tljax.llm.files.pretrained.folder import is_skipped, read_config_json, renamed, without_prefix
 from tljax.llm.files.pretrained.safetensors import read_safetensors
-from tljax.llm.files.pretrained.settings import read_settings
 from tljax.llm.files.pretrained.tokenizer import tokenizer_metadata
-from tljax.llm.files.settings import gemma3_query_size
 from tljax.llm.files.values import decoded, differs_by_rounding, stored_rows
+from tljax.llm.model.adapter import Adapter, LowRank, Targets, check_adapter
 from tljax.llm.model.config import Config
-from tljax.llm.model.low_rank import Adapter, LowRank, Targets, check_adapter
-from tljax.llm.model.transformer import Model, targets_of
+from tljax.llm.model.forward import Model, targets_of
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
@@ -69,7 +67,7 @@ def write_peft(
     check_savable(adapter)
     check_output(folder, "peft")
     layout = PeftLayout(config, targets)
-    has_tower = is_loaded_with_tower(config) if multimodal is None else multimodal
+    has_tower = FAMILIES[config.architecture].has_tower(config) if multimodal is None else multimodal
     prefix = "model.language_model." if has_tower else "model."
     updates = layout.exported(adapter)
     arrays: dict[str, np.ndarray] = {}
@@ -174,7 +172,7 @@ class PeftFolder:
         changes += [f"trains rows of {shown(name)} (trainable_token_indices)" for name in self._token_rows]
         for name, tensor in self._saved.items():
             # PEFT saves the frozen table beside an update to the embedding or the head.
-            own = gguf_name(name, config.architecture)
+            own = FAMILIES[config.architecture].gguf_name(without_prefix(name))
             is_table = own in (EMBEDDING, HEAD)
             if not is_table or not differs_by_rounding(tensor, base.get(str(own), base[EMBEDDING])):
                 changes.append(f"replaces {shown(name)} (by modules_to_save, bias or a saved embedding)")
@@ -192,7 +190,9 @@ class PeftFolder:
                 if "A" not in factors or "B" not in factors:
                     raise ValueError(f"the adapter has half a pair for {shown(module)}")
                 if (name := names.get(without_prefix(target).removesuffix(".weight"))) is None:
-                    if is_unused(gguf_name(target, config.architecture) or "", config):
+                    if is_unused(
+                        FAMILIES[config.architecture].gguf_name(without_prefix(target)) or "", config
+                    ):
                         continue
                     raise ValueError(_cannot_adapt(target))
                 a, b, (*stack, _, k) = factors["A"], factors["B"], layout.targets[name]
@@ -214,25 +214,19 @@ class PeftFolder:
 
     def replacements(self, file: ModelFile, config: Config) -> dict[str, Tensor]:
         """The tensors that take the place of those in `file`, in GGUF's form. A head may be untied."""
-        architecture = config.architecture
-        keys = {key.removeprefix(f"{architecture}."): value for key, value in file.metadata.items()}
-        keys["attention.key_length"] = config.head_dim
-        usual = gemma3_query_size(config.layers, config.width, config.heads, config.head_dim)
-        settings = (
-            read_settings(file.path / "config.json")[0]
-            if file.path.is_dir()
-            else ModelFile(self._settings.path, {"query_pre_attn_scalar": usual}, {})
-        )
+        family, settings = family_of(file), ModelFile(file.path, {}, {})
+        if file.path.is_dir():
+            settings, _ = read_config_json(file.path / "config.json")
         found = {
-            tensor.name: converted(tensor, architecture, keys, settings)
-            for tensor in renamed(self._folder, self._saved.values(), architecture)
+            tensor.name: family.converted(tensor, config, settings)
+            for tensor in renamed(self._folder, self._saved.values(), family)
             if not is_unused(tensor.name, config)
         }
         for name in found.keys() - file.tensors.keys() - {HEAD}:
             raise self._error(f"the adapter replaces {name}, which is no tensor of this model")
         is_tied = HEAD not in file.tensors
         for module, rows in self._token_rows.items():
-            if (name := gguf_name(module, architecture) or "") not in (EMBEDDING, HEAD):
+            if (name := family.gguf_name(without_prefix(module)) or "") not in (EMBEDDING, HEAD):
                 raise self._error(f"trainable tokens in {shown(module)} are not supported")
             table = found.get(name) or file.tensors[EMBEDDING if is_tied else name]
             found[name] = self._with_rows(replace(table, name=name), module, rows)

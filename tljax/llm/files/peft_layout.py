@@ -1,48 +1,17 @@
 """Where transformers keeps the matrices that adapters update, how it fuses them, and its order of rows."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
-from tljax.llm.files.pretrained.conventions import reordering
-from tljax.llm.files.pretrained.names import module_name
+from tljax.llm.families import FAMILIES
+from tljax.llm.model.adapter import Adapter, LowRank, Targets
 from tljax.llm.model.config import Config
-from tljax.llm.model.low_rank import Adapter, LowRank, Targets
 
 # By a matrix's name, the maps that it holds, each with its count of rows.
 Groups = Mapping[str, Mapping[str, int]]
-
-# Where an architecture's modules have other names than the usual.
-_OWN_MODULES = {
-    "phi3": {"ffn_up": "mlp.gate_up_proj"},
-    "granitemoe": {
-        "ffn_gate_inp": "block_sparse_moe.router",
-        "ffn_gate_up_exps": "block_sparse_moe.experts.gate_up_proj",
-        "ffn_down_exps": "block_sparse_moe.experts.down_proj",
-    },
-    "gemma4": {"ffn_gate_inp": "router.proj"},
-    **{name: {"attn_qkv": "linear_attn.in_proj_qkv"} for name in ("qwen35", "qwen35moe")},
-}
-# The matrices that transformers fuses, beside the experts' gate and up projections.
-_FUSED = {"phi3": ("attn_qkv", "ffn_up")}
-# transformers loads these with their vision tower, if they have one. That puts the layers under
-# `language_model`. For a file that does not say, the published models with a tower are known by their depth.
-_LOADED_WITH_TOWER: dict[str, Callable[[int], bool]] = {
-    "gemma3": lambda layers: layers in (34, 48, 62),
-    "gemma4": lambda layers: True,
-    "mistral3": lambda layers: True,
-    "qwen3vl": lambda layers: True,
-}
-
-
-def is_loaded_with_tower(config: Config) -> bool:
-    if (usual := _LOADED_WITH_TOWER.get(config.architecture)) is None:
-        return False
-    stated = config.origin.has_vision_tower
-    return usual(config.layers) if stated is None else stated
 
 
 def is_unused(name: str, config: Config) -> bool:
@@ -55,7 +24,7 @@ class PeftLayout:
     """`targets` are the model's matrices as transformers fuses them, but under GGUF's names."""
 
     def __init__(self, config: Config, targets: Targets) -> None:
-        self._config = config
+        self._config, self._family = config, FAMILIES[config.architecture]
         self._ours = {name: self._parts(name, targets) for name in targets}
         shapes = {
             part: (*targets[name][:-2], rows, targets[name][-1])
@@ -63,7 +32,7 @@ class PeftLayout:
             for part, rows in parts.items()
         }
         theirs = {part: {part: shape[-2]} for part, shape in shapes.items()}
-        fused = ["ffn_gate_up_exps", *_FUSED.get(config.architecture, ())]
+        fused = self._family.fused_modules
         for name in (f"blk.{layer}.{stem}" for layer in range(config.layers) for stem in fused):
             if (parts := self._fusion(name)) and parts.keys() <= theirs.keys():
                 theirs = {other: own for other, own in theirs.items() if other not in parts} | {name: parts}
@@ -83,11 +52,9 @@ class PeftLayout:
     def module(self, name: str, prefix: str) -> str:
         """The path of a target's module. For experts, that of their parameter."""
         if not name.startswith("blk."):
-            return "lm_head" if name == "output" else prefix + module_name(name)
+            return "lm_head" if name == "output" else prefix + self._family.module_of(name)
         _, layer, stem = name.split(".")
-        own = _OWN_MODULES.get(self._config.architecture, {}).get(stem) or module_name(stem)
-        in_mlp = own.startswith("experts.") and self._config.architecture != "gemma4"
-        return f"{prefix}layers.{layer}.{'mlp.' * in_mlp}{own}"
+        return f"{prefix}layers.{layer}.{self._family.module_of(stem)}"
 
     def _fusion(self, name: str) -> dict[str, int]:
         if not name.startswith("blk."):
@@ -107,15 +74,8 @@ class PeftLayout:
         )
 
     def _reordered(self, name: str, update: LowRank, undo: bool) -> LowRank:
-        config, shape = self._config, (update.b.shape[-2], update.a.shape[-1])
-        keys = {"attention.key_length": config.head_dim}
-        if sizes := config.recurrence:
-            keys |= {
-                "ssm.group_count": sizes.key_heads,
-                "ssm.time_step_rank": sizes.value_heads,
-                "ssm.state_size": sizes.head_dim,
-            }
-        if (found := reordering(name, shape, config.architecture, keys, Path("the adapter"))) is None:
+        stem, shape = name.rpartition(".")[2], (update.b.shape[-2], update.a.shape[-1])
+        if (found := self._family.reordering(stem, shape, self._config)) is None:
             return update
         order = np.argsort(found[1]) if undo else found[1]
         return replace(update, a=update.a[:, order]) if found[0] else replace(update, b=update.b[order])

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
+from tljax.llm.families import FAMILIES
 from tljax.llm.files import hub
-from tljax.llm.files.dialects import standardized
 from tljax.llm.files.model_file import ModelFile, shown
 from tljax.llm.files.pretrained.folder import read_checkpoint
 from tljax.llm.files.reader import read_gguf, shard_names
@@ -13,7 +13,7 @@ from tljax.llm.files.reader import read_gguf, shard_names
 def open_model(source: str | os.PathLike[str]) -> ModelFile:
     """Open a GGUF file, a checkpoint folder, `owner/repo` or `owner/repo:Q4_K_M`. No weight is read yet."""
     path = _locate(source)
-    file = _open_folder(path) if path.is_dir() else standardized(read_gguf(path))
+    file = _open_folder(path) if path.is_dir() else _open_gguf(path)
     kind = file.setting("general.type", str, "model")
     if kind == "adapter" or "adapter.type" in file.metadata:
         raise _adapter_given(path)
@@ -45,7 +45,13 @@ def _open_folder(folder: Path) -> ModelFile:
         return read_checkpoint(folder)
     if len(ggufs) > 1:
         raise ValueError(f"{folder} holds {len(ggufs)} GGUF files: name one, such as {folder / ggufs[0]}")
-    return standardized(read_gguf(folder / ggufs[0]))
+    return _open_gguf(folder / ggufs[0])
+
+
+def _open_gguf(path: Path) -> ModelFile:
+    file = read_gguf(path)
+    family = FAMILIES.get(file.setting("general.architecture", str, ""))
+    return family.standardized(file) if family else file
 
 
 def _adapter_given(path: Path) -> ValueError:

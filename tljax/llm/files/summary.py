@@ -6,6 +6,7 @@ from collections import defaultdict
 import jax
 
 from tljax.llm.files import ModelFile, Tensor
+from tljax.llm.files.settings import read_config
 from tljax.llm.model.cache import cache_dtype, state_types
 from tljax.llm.model.config import Config
 from tljax.llm.text import Tokenizer
@@ -17,7 +18,7 @@ _TYPICAL_CONTEXT = 4096
 
 def describe(file: ModelFile) -> str:
     """The architecture, the type mix and the memory needed. A model that cannot be run is an error."""
-    config = Config.from_file(file)
+    config = read_config(file)
     tensors = list(file.tensors.values())
     name = "".join(filter(str.isprintable, file.setting("general.name", str, file.path.name)))
     rows = {
@@ -31,7 +32,7 @@ def describe(file: ModelFile) -> str:
             f"{config.heads} heads of size {config.head_dim}, {config.kv_heads} for keys and values"
         ],
         **_further_parts(config),
-        "rope": [_rope(config, file)],
+        "rope": [_rope(config)],
         "context": [f"{config.context_length:,} tokens"],
         "tokenizer": [_tokenizer(config, file)],
         "types": _type_mix(tensors),
@@ -64,7 +65,7 @@ def _further_parts(config: Config) -> dict[str, list[str]]:
     return rows
 
 
-def _rope(config: Config, file: ModelFile) -> str:
+def _rope(config: Config) -> str:
     kind = "YaRN" if config.yarn else "linear"
     scaled = (
         ", LongRoPE"
@@ -72,7 +73,7 @@ def _rope(config: Config, file: ModelFile) -> str:
         else f", {kind} scaling by {1 / config.rope_scale:g}" * (config.rope_scale != 1)
     )
     partial = f", on {config.rope_dims} of a head's {config.head_dim}" if config.rope_dims else ""
-    factors = ", a factor for each frequency" if "rope_freqs.weight" in file.tensors else ""
+    factors = ", a factor for each frequency" if config.rope_factors else ""
     return f"base {config.rope_base:,.0f}{scaled}{factors}{partial}"
 
 

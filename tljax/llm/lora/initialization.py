@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from tljax.llm.model.low_rank import LowRank, Targets
-from tljax.llm.model.transformer import Model, targets_of
+from tljax.llm.model.adapter import LowRank, Targets
+from tljax.llm.model.forward import Model, targets_of
 
 LINEAR_LAYERS = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
 # The maps that take the usual ones' place in recurrent layers, in fused files and beside experts.

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from tljax.llm.model.low_rank import Adapter
-from tljax.llm.model.scoring import checked_sequences, next_token_log_probs
-from tljax.llm.model.transformer import Model
+from tljax.llm.model.adapter import Adapter
+from tljax.llm.model.forward import Model
+from tljax.llm.model.scoring import labelled, next_token_scores
 
 
 def loss(
@@ -20,11 +20,12 @@ def loss(
 ) -> Array:
     """The mean cross-entropy of `tokens` [..., seq], each predicted from those before it.
 
-    Only tokens where `mask` is true count, and never a sequence's first; with none the loss is 0. Pad on the
-    right, with any id. `remat` computes each layer again in the backward pass, to save memory.
+    Only tokens where `mask` is true count, and never a sequence's first; with none the loss is 0. A negative
+    id is padding wherever it lies, and so is any id after the last token that counts. `remat` computes each
+    layer again in the backward pass, to save memory.
     """
-    inputs, labels = _labelled(tokens, mask)
-    scores = next_token_log_probs(model.with_adapter(adapter), inputs, labels, remat)
+    inputs, labels = labelled(tokens, mask)
+    scores = next_token_scores(model.with_adapter(adapter), inputs, labels, remat)
     return (0 - scores.sum()) / jnp.maximum((labels >= 0).sum(), 1)
 
 
@@ -45,30 +46,21 @@ def dpo_loss(
     `model` is also the reference, and there is no second copy of the weights. Each side is as in `loss`, and
     their lengths may differ. A pair with no masked token is padding, and does not count.
     """
-    sides = _labelled(chosen, chosen_mask), _labelled(rejected, rejected_mask)
+    sides = labelled(chosen, chosen_mask), labelled(rejected, rejected_mask)
     shapes = [inputs.shape for inputs, _ in sides]
     if shapes[0][:-1] != shapes[1][:-1]:
         raise ValueError(
             f"chosen and rejected must have one batch shape, got {shapes[0][:-1]} and {shapes[1][:-1]}"
         )
-    length = max(shape[-1] for shape in shapes)
-    inputs, labels = (jnp.stack([_padded(x, length) for x in both]) for both in zip(*sides, strict=True))
-    inputs = jnp.maximum(inputs, 0)
-    reference = jax.lax.stop_gradient(next_token_log_probs(model, inputs, labels, False))
-    gains = (next_token_log_probs(model.with_adapter(adapter), inputs, labels, remat) - reference).sum(-1)
+    inputs, labels = map(_stacked, zip(*sides, strict=True))
+    reference = jax.lax.stop_gradient(next_token_scores(model, inputs, labels, False))
+    gains = (next_token_scores(model.with_adapter(adapter), inputs, labels, remat) - reference).sum(-1)
     counted = (labels >= 0).any((0, -1))
     losses = jnp.where(counted, jax.nn.softplus(beta * (gains[1] - gains[0])), 0)
     return losses.sum() / jnp.maximum(counted.sum(), 1)
 
 
-def _labelled(tokens: ArrayLike, mask: ArrayLike | None) -> tuple[Array, Array]:
-    """The inputs, and the token that follows each, or -1 where it does not count."""
-    tokens = checked_sequences(tokens)
-    mask = jnp.ones_like(tokens, bool) if mask is None else jnp.asarray(mask, bool)
-    if mask.shape != tokens.shape:
-        raise ValueError(f"the mask must have the shape of the tokens, {tokens.shape}, got {mask.shape}")
-    return tokens[..., :-1], jnp.where(mask, tokens.astype(jnp.int32), -1)[..., 1:]
-
-
-def _padded(ids: Array, length: int) -> Array:
-    return jnp.pad(ids, [(0, 0)] * (ids.ndim - 1) + [(0, length - ids.shape[-1])], constant_values=-1)
+def _stacked(sides: tuple[Array, ...]) -> Array:
+    length = max(ids.shape[-1] for ids in sides)
+    widths = ([(0, 0)] * (ids.ndim - 1) + [(0, length - ids.shape[-1])] for ids in sides)
+    return jnp.stack([jnp.pad(ids, own, constant_values=-1) for ids, own in zip(sides, widths, strict=True)])

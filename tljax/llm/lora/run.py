@@ -31,7 +31,8 @@ from tljax.llm.lora.checkpoint import Checkpoint, State
 from tljax.llm.lora.initialization import checked_alpha, choose_targets, init
 from tljax.llm.lora.options import Options
 from tljax.llm.lora.trainer import Trainer, in_any_process, same_in_all_processes, to_host, updated
-from tljax.llm.model.low_rank import LowRank, targets_among
+from tljax.llm.model.adapter import LowRank
+from tljax.llm.model.config import targets_among
 from tljax.llm.text import Tokenizer
 from tljax.quant import kernel_name
 from tljax.quant.matmul import fastest_activations

@@ -20,8 +20,8 @@ from tljax._extras import require
 from tljax.llm.lora.batches import Batch
 from tljax.llm.lora.checkpoint import State
 from tljax.llm.lora.objective import dpo_loss, loss
-from tljax.llm.model.low_rank import Adapter
-from tljax.llm.model.transformer import Model, targets_of
+from tljax.llm.model.adapter import Adapter
+from tljax.llm.model.forward import Model, targets_of
 
 _AXIS = "data"
 _WHOLE, _BY_ROWS = jax.P(), jax.P(_AXIS)

@@ -1,1 +1,1 @@
-"""The language model as a pure function. It knows neither files nor text."""
+"""The language model as a pure function. It knows no files, text or families. Start at forward.py."""

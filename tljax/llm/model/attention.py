@@ -1,4 +1,4 @@
-"""The attention half of a block."""
+"""Attention as a layer's mixer."""
 
 import functools
 from dataclasses import dataclass
@@ -9,22 +9,23 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from tljax import ops
-from tljax.llm.model import kv_cache
-from tljax.llm.model.rope import Rope, Rotation, rotate
-from tljax.llm.model.scope import Fusions, Scope
-from tljax.llm.model.sequence_attention import causal_attention
-from tljax.llm.model.tensors import Slot, Slots, matrices, norms
-from tljax.ops.norms import rms_norm_by_row
+from tljax.llm.model.block import Mixer, Slot, Slots, matrices, norms
+from tljax.llm.model.context import Context, Fusions
+from tljax.llm.model.rope import Rope
+from tljax.ops import kv_cache
+from tljax.ops.causal_attention import causal_attention
+from tljax.ops.rotary import rotate
 
 
 @dataclass(frozen=True)
-class Attention:
+class Attention(Mixer):
     heads: int
     kv_heads: int
     dim: int
-    rope: Rope | None
     scale: float
+    rope: Rope | None = None
     window: int = 0  # how many positions a query sees, or 0 for all
+    softcap: float | None = None  # on the scores
     head_norms: bool = False  # on q and k
     value_norm: bool = False  # with no weight; such a layer may also take its values from attn_k
     gated: bool = False  # attn_q holds a gate for each head after its query
@@ -34,48 +35,55 @@ class Attention:
 
     sites = ("attn_pattern", "attn_heads")
 
-    def __call__(self, scope: Scope, x: Array, cache: kv_cache.KVCache | None) -> tuple[Array, Any]:
-        """The result, and the updated cache. With no cache, a source gives its keys and values instead."""
-        q, gate, new = self._project(scope, x)
-        no_rotation: Rotation = (jnp.zeros((*scope.span.positions.shape, 0), jnp.float32),) * 2
-        rotation, interleaved = (
-            scope.inputs.rotation or no_rotation,
-            bool(self.rope and self.rope.interleaved),
-        )
-        watch = functools.partial(scope.site, "attn_pattern") if scope.watches("attn_pattern") else None
-        if scope.span.starts is None:
-            k, v = (rotate(new[0], rotation, interleaved), new[1]) if new else scope.inputs.shared
-            mixed = causal_attention(rotate(q, rotation, interleaved), k, v, self.scale, self.window, watch)
-            state: Any = (k, v) if self.is_source else None
-        else:
-            how = kv_cache.Settings(interleaved, self.scale, self.window)
-            mixed, state = kv_cache.attend(scope, how, q, new, rotation, cache or scope.inputs.shared, watch)
-        mixed = mixed if gate is None else mixed * ops.sigmoid(gate)
-        mixed = lax.collapse(scope.site("attn_heads", mixed), -2)
-        if scope.span.starts is None:  # Attention against a cache gives zeros for padding by itself.
-            mixed = scope.without_padding(mixed)
-        return scope.project(mixed, "attn_output")[0], state
+    def __call__(self, ctx: Context, x: Array, state: Any) -> tuple[Array, Any]:
+        """Without a cache, the state of a source is its keys and values."""
+        has_values = ctx.has("attn_v") or ctx.has("attn_qkv")
+        stems = ["attn_q", "attn_k", "attn_v"][: 1 if self.source is not None else 2 + has_values]
+        q, *new = ctx.linear(x, *stems, fusions=self.fusions)
 
-    def _project(self, scope: Scope, x: Array) -> tuple[Array, Array | None, tuple[Array, ...]]:
-        """The queries, their gate, and any new keys and values, each [..., seq, heads, dim]."""
-        stems = ["attn_q", "attn_k", "attn_v"][: 1 if self.source is not None else 2 + scope.has("attn_v")]
-        q, *new = scope.project(x, *stems)
         q = q.reshape(*x.shape[:-1], self.heads, self.dim * (1 + self.gated))
         q, gate = jnp.split(q, 2, -1) if self.gated else (q, None)
-        q = scope.norm(q, "attn_q_norm") if self.head_norms else q
+        q = ctx.norm(q, "attn_q_norm") if self.head_norms else q
         if self.query_growth:
             rate, period = self.query_growth
-            q *= 1 + rate * jnp.log1p((scope.span.positions // period).astype(q.dtype))[..., None, None]
-        if not new:
-            return q, gate, ()
-        k, v = (heads.reshape(*x.shape[:-1], self.kv_heads, self.dim) for heads in (new[0], new[-1]))
-        k = scope.norm(k, "attn_k_norm") if self.head_norms else k
-        return q, gate, (k, rms_norm_by_row(v, None, scope.eps) if self.value_norm else v)
+            q *= 1 + rate * jnp.log1p((ctx.positions // period).astype(q.dtype))[..., None, None]
+        if new:
+            k, v = (heads.reshape(*x.shape[:-1], self.kv_heads, self.dim) for heads in (new[0], new[-1]))
+            k = ctx.norm(k, "attn_k_norm") if self.head_norms else k
+            new = [k, ctx.norm(v, None) if self.value_norm else v]
+
+        mixed, state = self._attend(ctx, q, new, state)
+        mixed = ctx.site("attn_heads", mixed if gate is None else mixed * ops.sigmoid(gate))
+        return ctx.linear(lax.collapse(mixed, -2), "attn_output")[0], state
+
+    def _attend(self, ctx: Context, q: Array, new: list[Array], cache: Any) -> tuple[Array, Any]:
+        unturned = jnp.zeros((*ctx.positions.shape, 0), jnp.float32)
+        rotation, interleaved = (
+            ctx.rotation or (unturned, unturned),
+            bool(self.rope and self.rope.interleaved),
+        )
+        how: dict[str, Any] = {"scale": self.scale, "window": self.window, "softcap": self.softcap}
+        if ctx.watches("attn_pattern"):  # With a cache, the pattern's keys are positions in that.
+            axes = (-2, -1) if ctx.capacity is None else (-2,)
+            how["watch"] = functools.partial(ctx.site, "attn_pattern", token_axes=axes)
+        if ctx.capacity is not None:
+            how |= {"interleaved": interleaved, "capacity": ctx.capacity}
+            place = rotation, ctx.starts, ctx.counts
+            return kv_cache.cached_attention(q, new, cache or ctx.shared, *place, **how)
+        k, v = (rotate(new[0], rotation, interleaved), new[1]) if new else ctx.shared
+        mixed = causal_attention(rotate(q, rotation, interleaved), k, v, **how)
+        return mixed, (k, v) if self.is_source else None
 
     def state_types(self, batch_shape: tuple[int, ...], capacity: int, dtype: DTypeLike) -> Any:
         if self.source is not None:
             return None
         return kv_cache.types(batch_shape, self.kv_heads, self.dim, capacity, self.window, dtype)
+
+    def overwrites(self, capacity: int) -> bool:
+        return self.most_at_once(capacity) is not None
+
+    def most_at_once(self, capacity: int) -> int | None:
+        return kv_cache.most_at_once(self.window, capacity)
 
     @property
     def fusions(self) -> Fusions:
@@ -88,9 +96,5 @@ class Attention:
         slots |= norms(self.dim, "attn_q_norm", "attn_k_norm") if self.head_norms else {}
         if self.value_norm:
             slots["attn_v.weight"] = Slot(maps["attn_v"], required=False, is_matrix=True)
-        own_keys = self.source is None
-        return {
-            name: slot
-            for name, slot in slots.items()
-            if own_keys or not name.startswith(("attn_k", "attn_v"))
-        }
+        lacking = () if self.source is None else ("attn_k", "attn_v")
+        return {name: slot for name, slot in slots.items() if not name.startswith(lacking)}

@@ -1,61 +1,103 @@
-"""One layer, for training, prefill and decoding alike."""
+"""What a layer is made of. A family describes its layers in these terms, and forward.py runs them.
+
+A part is a frozen dataclass with no arrays. It lists its own tensors, sites and state. The checks of a
+file, the cache and an adapter's targets follow from those lists, and equal layers are compiled once.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax import Array
+from jax.typing import DTypeLike
 
-from tljax import ops
-from tljax.llm.model.attention import Attention
-from tljax.llm.model.delta_net import DeltaNet
-from tljax.llm.model.feed_forward import DenseBesideExperts, Experts, FeedForward
-from tljax.llm.model.hooks import listed
-from tljax.llm.model.scope import Call, Fusions, Inputs, Scope
-from tljax.llm.model.tensors import Slot, Slots, matrices, norms
+from tljax.llm.model.context import Context, Fusions
+from tljax.llm.model.rope import Rope
+
+
+class Slot(NamedTuple):
+    """The place of one tensor."""
+
+    shape: tuple[int, ...]
+    required: bool = True
+    is_matrix: bool = False  # it may be packed; the rest are always dense
+
+
+Slots = dict[str, Slot]
+
+
+def matrices(biased: bool = False, **shapes: tuple[int, ...]) -> Slots:
+    slots = {f"{stem}.weight": Slot(shape, is_matrix=True) for stem, shape in shapes.items()}
+    return slots | {f"{stem}.bias": Slot(shape[:1], False) for stem, shape in shapes.items() if biased}
+
+
+def norms(size: int, *stems: str) -> Slots:
+    return {f"{stem}.weight": Slot((size,)) for stem in stems}
+
+
+class Part:
+    """What all parts of a layer declare."""
+
+    sites: tuple[str, ...] = ()  # the names that it gives to `ctx.site`
+
+    def slots(self, width: int) -> Slots:
+        """Its tensors, in a model of this width."""
+        raise NotImplementedError
+
+    @property
+    def fusions(self) -> Fusions:
+        return {}
+
+
+class Mixer(Part):
+    """The part in which tokens meet: attention, or a recurrence."""
+
+    rope: Rope | None  # whose tables it gets as `ctx.rotation`
+    source: int | None  # the layer whose state it gets as `ctx.shared`
+
+    def __call__(self, ctx: Context, x: Array, state: Any) -> tuple[Array, Any]:
+        """What to add to the residual stream, and the new state. Without a cache, `state` is None."""
+        raise NotImplementedError
+
+    def state_types(self, batch_shape: tuple[int, ...], capacity: int, dtype: DTypeLike) -> Any:
+        """Its part of the cache, as a pytree of `jax.ShapeDtypeStruct`."""
+        raise NotImplementedError
+
+    def overwrites(self, capacity: int) -> bool:
+        """Whether new tokens destroy what earlier ones left in the cache."""
+        return True
+
+    def most_at_once(self, capacity: int) -> int | None:
+        """The most tokens that one call may add to the cache, if there is a limit."""
+        return None
+
+
+class FeedForward(Part):
+    """A part that works on each token alone."""
+
+    def __call__(self, ctx: Context, x: Array, stream: Array) -> Array:
+        """`x` is the residual `stream` after the part's norm."""
+        raise NotImplementedError
+
+
+class Router(Part):
+    """Chooses each token's experts."""
+
+    def __call__(self, ctx: Context, x: Array, stream: Array) -> tuple[Array, Array]:
+        """The chosen experts [..., used], and the weights of their results."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class Block:
-    """A mixer of tokens and a feed-forward part, each behind a norm and added to the residual stream."""
+    """A mixer and a feed-forward part, each behind a norm and added to the residual stream."""
 
-    width: int
-    eps: float
-    mixer: Attention | DeltaNet
-    ffn: FeedForward | Experts | DenseBesideExperts
-    ffn_norm: str = "ffn_norm"
-    post_norms: bool = False  # each half's result is normed too
+    mixer: Mixer
+    ffn: FeedForward
+    norms: tuple[str, str] = ("attn_norm", "ffn_norm")
+    post_norms: tuple[str, str] | None = None  # on their results
     residual_scale: float = 1.0
-    per_layer_width: int = 0  # of an embedding that a third part gates into the stream
-    output_scale: bool = False  # it may have a weight that scales the whole stream
-
-    def __call__(
-        self, call: Call, x: Array, inputs: Inputs, state: Any
-    ) -> tuple[Array, Any, dict[str, Array]]:
-        """The stream [..., seq, width] after this layer, the mixer's state, and the recorded sites."""
-        self._check_names(inputs.weights.keys())
-        scope = Scope(call, inputs, self.eps, self.fusions)
-
-        def before(half: str, stem: str) -> Array:
-            normed = scope.site(f"{half}_in", scope.norm(x, stem))
-            # Skipping padding saves nothing in a decode step, which is bound by reading the weights.
-            return normed if x.shape[-2] == 1 else scope.without_padding(normed)
-
-        def after(half: str, stem: str, result: Array) -> Array:
-            result = scope.norm(result, stem) if self.post_norms else result
-            return scope.site(
-                f"{half}_out", result if self.residual_scale == 1 else result * self.residual_scale
-            )
-
-        mixed, state = self.mixer(scope, before("attn", "attn_norm"), state)
-        x += after("attn", "post_attention_norm", mixed)
-        x += after("ffn", "post_ffw_norm", self.ffn(scope, before("ffn", self.ffn_norm), x))
-        if inputs.embedding is not None:
-            gate = ops.gelu(scope.project(scope.without_padding(x), "inp_gate")[0], exact_grad=True)
-            x += scope.norm(scope.project(gate * inputs.embedding, "proj")[0], "post_norm")
-        if (scale := inputs.weights.get("layer_output_scale.weight")) is not None:
-            x = ops.mul(x, scale)
-        return x, state, scope.seen
+    last: FeedForward | None = None  # takes the stream after both, and gives the layer's output
 
     @property
     def sites(self) -> tuple[str, ...]:
@@ -65,27 +107,15 @@ class Block:
     def fusions(self) -> Fusions:
         return self.mixer.fusions | self.ffn.fusions
 
-    def slots(self, present: Collection[str]) -> Slots:
+    def slots(self, width: int, present: Collection[str] = ()) -> Slots:
         """Its tensors, with a fused matrix in place of its parts where that is the one `present`."""
-        width = self.width
-        slots = norms(width, "attn_norm", self.ffn_norm) | self.mixer.slots(width) | self.ffn.slots(width)
-        if self.post_norms:
-            slots |= norms(width, "post_attention_norm", "post_ffw_norm")
-        if own := self.per_layer_width:
-            slots |= matrices(inp_gate=(own, width), proj=(width, own)) | norms(width, "post_norm")
-        if self.output_scale:
-            slots["layer_output_scale.weight"] = Slot((1,), required=False)
+        slots = norms(width, *self.norms) | self.mixer.slots(width) | self.ffn.slots(width)
+        slots |= norms(width, *self.post_norms or ()) | (self.last.slots(width) if self.last else {})
         for fused, parts in self.fusions.items():
             first = next(iter(parts))
             if f"{fused}.weight" in present and f"{first}.weight" not in present:
                 *stack, _, k = slots[f"{first}.weight"].shape
                 whole = matrices(f"{first}.bias" in slots, **{fused: (*stack, sum(parts.values()), k)})
-                slots = {
-                    name: slot for name, slot in slots.items() if name.split(".")[0] not in parts
-                } | whole
+                slots = {name: slot for name, slot in slots.items() if name.split(".")[0] not in parts}
+                slots |= whole
         return slots
-
-    def _check_names(self, present: Collection[str]) -> None:
-        slots = self.slots(present)
-        if unknown := [name for name in present if name not in slots]:
-            raise ValueError(f"{unknown[0]!r} is no weight of this layer; its weights are {listed(slots)}")

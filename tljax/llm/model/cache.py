@@ -1,19 +1,18 @@
-"""What a model remembers of earlier tokens."""
+"""The KV cache: what a model remembers of earlier tokens."""
 
 import functools
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import DTypeLike
 
-from tljax.llm.model import kv_cache
 from tljax.llm.model.config import Config
-from tljax.native import calls, library
+from tljax.ops import kv_cache
 
 
 @jax.tree_util.register_dataclass
@@ -27,6 +26,7 @@ class Cache:
     layers: tuple[Any, ...]  # each layer's keys and values or recurrent state, or None
     lengths: Array
     capacity: int = field(metadata={"static": True})
+    planned: Array | None = None  # each sequence's final length, for LongRoPE, if that is not the capacity
 
     def __repr__(self) -> str:
         size = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(self.layers))
@@ -50,21 +50,14 @@ def empty_cache(config: Config, capacity: int, batch_shape: int | Sequence[int],
         raise ValueError(
             f"a cache needs a capacity of at least 1 and a batch shape, got {capacity} and {shape}"
         )
-    return _empty(config, min(capacity, config.context_length), shape, dtype, library.wanted())
+    return _empty(config, min(capacity, config.context_length), shape, dtype)
 
 
-@functools.partial(jax.jit, static_argnums=range(5))
-def _empty(
-    config: Config, capacity: int, batch_shape: tuple[int, ...], dtype: DTypeLike, native: bool
-) -> Cache:
+@functools.partial(jax.jit, static_argnums=range(4))
+def _empty(config: Config, capacity: int, batch_shape: tuple[int, ...], dtype: DTypeLike) -> Cache:
     types, structure = jax.tree.flatten(state_types(config, batch_shape, capacity, dtype))
-
-    def zeros() -> list[Array]:
-        arrays = {kind: jnp.zeros(kind.shape, kind.dtype) for kind in dict.fromkeys(types)}
-        return [arrays[kind] for kind in types]
-
-    leaves = lax.platform_dependent(cpu=lambda: calls.lazy_zeros(types), default=zeros) if native else zeros()
-    return Cache(jax.tree.unflatten(structure, leaves), jnp.zeros(batch_shape, jnp.int32), capacity)
+    layers = jax.tree.unflatten(structure, kv_cache.zeros(types))
+    return Cache(layers, jnp.zeros(batch_shape, jnp.int32), capacity)
 
 
 def grown(config: Config, cache: Cache, capacity: int) -> Cache:
@@ -75,21 +68,18 @@ def grown(config: Config, cache: Cache, capacity: int) -> Cache:
         return leaf if leaf.shape == kind.shape else jnp.pad(leaf, widths)
 
     types = state_types(config, cache.lengths.shape, capacity, jnp.float32)
-    return Cache(jax.tree.map(pad, cache.layers, types), cache.lengths, capacity)
+    return replace(cache, layers=jax.tree.map(pad, cache.layers, types), capacity=capacity)
 
 
 def check_cache(config: Config, cache: Cache) -> None:
     if not isinstance(cache, Cache):
         raise TypeError(f"the cache should come from model.init_cache, got {type(cache).__name__}")
     expected = state_types(config, jnp.shape(cache.lengths), cache.capacity, jnp.float32)
-    if (
-        len({tuple(leaf.shape for leaf in jax.tree.leaves(layers)) for layers in (expected, cache.layers)})
-        > 1
-    ):
+    wanted, got = ([leaf.shape for leaf in jax.tree.leaves(own)] for own in (expected, cache.layers))
+    if wanted != got:
         raise ValueError("the cache does not fit this model: make one with its init_cache")
 
 
 def most_at_once(config: Config, capacity: int) -> int | None:
-    """The most tokens that one pass may write, where a sliding layer reuses its slots."""
-    window = config.window.size if config.window and any(config.window.layers) else capacity
-    return kv_cache.slack(window) if capacity > window + kv_cache.slack(window) else None
+    """The most tokens that one pass may add, if any layer has a limit."""
+    return min(filter(None, (block.mixer.most_at_once(capacity) for block in config.blocks)), default=None)

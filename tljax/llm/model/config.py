@@ -1,15 +1,22 @@
-"""A model's sizes and settings. The table of architectures turns them into layers."""
+"""A model's sizes and settings, and the tensors that follow from them."""
 
 import functools
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
-from tljax.llm.model.architectures import ARCHITECTURES
-from tljax.llm.model.block import Block
-from tljax.llm.model.rope import LongRope, Yarn
+from tljax.llm.model.adapter import Targets
+from tljax.llm.model.block import Block, Slot, Slots, matrices, norms
+from tljax.llm.model.rope import LongRope, Rope, Yarn
 
-if TYPE_CHECKING:
-    from tljax.llm.files import ModelFile
+T = TypeVar("T")
+
+
+class Layers(Protocol):
+    """What the model needs of its family."""
+
+    def block(self, config: "Config", index: int) -> Block: ...
 
 
 class Window(NamedTuple):
@@ -49,6 +56,8 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True)
 class Config:
+    """A model's sizes and settings, which every method of `Model` honours."""
+
     architecture: str
     vocab_size: int
     width: int
@@ -64,6 +73,7 @@ class Config:
     rope_interleaved: bool = True  # rope pairs 2i with 2i + 1, rather than i with i + head_dim / 2
     rope_dims: int | None = None  # how much of a head rope turns, if not all
     rope_magnitude: float = 1.0  # multiplies the turned part of q and k
+    rope_factors: tuple[float, ...] | None = field(default=None, repr=False)  # divide the frequencies
     yarn: Yarn | None = None
     long_rope: LongRope | None = None
     window: Window | None = None
@@ -80,15 +90,48 @@ class Config:
     layer_kv_heads: tuple[int, ...] | None = None  # where layers differ; `kv_heads` is then the largest
     layer_ffn_widths: tuple[int, ...] | None = None  # likewise for `ffn_width`
     origin: Origin = field(default=Origin(), compare=False, repr=False)
+    family: Layers = field(kw_only=True, repr=False)
 
     @functools.cached_property
     def blocks(self) -> tuple[Block, ...]:
         """What each layer is made of."""
-        return tuple(ARCHITECTURES[self.architecture].block(self, index) for index in range(self.layers))
+        return tuple(self.family.block(self, index) for index in range(self.layers))
 
-    @classmethod
-    def from_file(cls, file: "ModelFile") -> "Config":
-        """Read the settings, and refuse any setting or tensor that the model would not honour."""
-        from tljax.llm.files.settings import read_config
+    @functools.cached_property
+    def ropes(self) -> tuple[Rope, ...]:
+        """The different ones among the layers."""
+        return tuple(rope for rope in dict.fromkeys(block.mixer.rope for block in self.blocks) if rope)
 
-        return read_config(file)
+
+def by_layer(named: Mapping[str, T]) -> dict[int, dict[str, T]]:
+    """The entries "blk.N.NAME", by N and then by NAME."""
+    layers: dict[int, dict[str, T]] = {}
+    for name, value in named.items():
+        if match := re.fullmatch(r"blk\.(\d{1,9})\.(.+)", name):
+            layers.setdefault(int(match[1]), {})[match[2]] = value
+    return layers
+
+
+def model_slots(config: Config, present: Collection[str]) -> Slots:
+    """All tensors by their GGUF names. Which ones are `present` decides between fused and separate maps."""
+    table, layers = (config.vocab_size, config.width), by_layer(dict.fromkeys(present))
+    slots = matrices(token_embd=table) | norms(config.width, "output_norm")
+    slots["output.weight"] = Slot(table, required=False, is_matrix=True)
+    if width := config.layers * config.per_layer_width:
+        slots |= matrices(per_layer_token_embd=(table[0], width), per_layer_model_proj=(width, table[1]))
+        slots |= norms(config.per_layer_width, "per_layer_proj_norm")
+    for i, block in enumerate(config.blocks):
+        own = block.slots(config.width, layers.get(i, ()))
+        slots |= {f"blk.{i}.{name}": slot for name, slot in own.items()}
+    return slots
+
+
+def targets_among(config: Config, present: Collection[str]) -> Targets:
+    """The matrices `present` that llama.cpp can adapt. An embedding that is also the head is none."""
+    targets = {
+        name.removesuffix(".weight"): slot.shape
+        for name, slot in model_slots(config, present).items()
+        if slot.is_matrix and name in present and not name.startswith("per_layer_")
+    }
+    vocab, width = targets.pop("token_embd")
+    return targets | ({"token_embd": (width, vocab)} if "output" in targets else {})

@@ -9,8 +9,8 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from tljax import ops
-from tljax.llm.model.scope import Fusions, Scope
-from tljax.llm.model.tensors import Slot, Slots, matrices, norms
+from tljax.llm.model.block import Mixer, Slot, Slots, matrices, norms
+from tljax.llm.model.context import Context, Fusions
 from tljax.ops.norms import rms_norm_by_row
 
 
@@ -20,7 +20,7 @@ class RecurrentState(NamedTuple):
 
 
 @dataclass(frozen=True)
-class DeltaNet:
+class DeltaNet(Mixer):
     key_heads: int
     value_heads: int
     dim: int
@@ -28,29 +28,30 @@ class DeltaNet:
 
     sites = ("attn_heads",)
     rope = source = None
-    window = 0
 
     def __call__(
-        self, scope: Scope, x: Array, state: RecurrentState | None
+        self, ctx: Context, x: Array, state: RecurrentState | None
     ) -> tuple[Array, RecurrentState | None]:
-        weights, dim, (history, memory) = scope.weights, self.dim, state or (None, None)
-        qkv, gate, beta, alpha = scope.project(x, "attn_qkv", "attn_gate", "ssm_beta", "ssm_alpha")
+        weights, dim, (history, memory) = ctx.weights, self.dim, state or (None, None)
+        stems = "attn_qkv", "attn_gate", "ssm_beta", "ssm_alpha"
+        qkv, gate, beta, alpha = ctx.linear(x, *stems, fusions=self.fusions)
         heads = ops.silu(ops.causal_conv1d(qkv, weights["ssm_conv1d.weight"], history))
         heads = heads.reshape(*x.shape[:-1], 2 * self.key_heads + self.value_heads, dim)
         qk, v = jnp.split(heads, [2 * self.key_heads], -2)
-        q, k = jnp.split(rms_norm_by_row(qk, None, scope.eps / dim), 2, -2)
+        q, k = jnp.split(rms_norm_by_row(qk, None, ctx.eps / dim), 2, -2)
         # Both get unit length, and q the usual scale. Value head h meets key head h % key_heads.
         repeats = (self.value_heads // self.key_heads, 1)
         q, k = jnp.tile(q / dim, repeats), jnp.tile(k * dim**-0.5, repeats)
         log_decay = ops.mul(jax.nn.softplus(ops.add(alpha, weights["ssm_dt.bias"])), weights["ssm_a"])
-        # Padding neither decays the state nor writes to it.
-        log_decay, beta = scope.without_padding(log_decay), scope.without_padding(ops.sigmoid(beta))
+        beta = ops.sigmoid(beta)
+        if state is not None:  # Padding neither decays the state nor writes to it.
+            log_decay, beta = (jnp.where(ctx.real[..., None], own, 0) for own in (log_decay, beta))
         mixed, memory = ops.gated_delta_rule(q, k, v, log_decay, beta, memory)
-        mixed = scope.site("attn_heads", scope.norm(mixed, "ssm_norm") * ops.silu(gate.reshape(v.shape)))
-        (result,) = scope.project(lax.collapse(mixed, -2), "ssm_out")
-        if state is None or scope.span.counts is None:
+        mixed = ctx.site("attn_heads", ctx.norm(mixed, "ssm_norm") * ops.silu(gate.reshape(v.shape)))
+        (result,) = ctx.linear(lax.collapse(mixed, -2), "ssm_out")
+        if state is None:
             return result, None
-        return result, RecurrentState(_latest(state.history, qkv, scope.span.counts), memory)
+        return result, RecurrentState(_latest(state.history, qkv, ctx.counts), memory)
 
     def state_types(self, batch_shape: tuple[int, ...], capacity: int, dtype: DTypeLike) -> RecurrentState:
         shapes = (self.kernel_size - 1, self._channels), (self.value_heads, self.dim, self.dim)
@@ -67,9 +68,8 @@ class DeltaNet:
 
     def slots(self, width: int) -> Slots:
         maps = {stem: (rows, width) for parts in self.fusions.values() for stem, rows in parts.items()}
-        slots = matrices(False, **maps, ssm_out=(width, self.value_heads * self.dim)) | norms(
-            self.dim, "ssm_norm"
-        )
+        slots = matrices(False, **maps, ssm_out=(width, self.value_heads * self.dim))
+        slots |= norms(self.dim, "ssm_norm")
         for_each_head = dict.fromkeys(("ssm_dt.bias", "ssm_a"), Slot((self.value_heads,)))
         return slots | for_each_head | {"ssm_conv1d.weight": Slot((self._channels, self.kernel_size))}
 

@@ -1,34 +1,29 @@
-"""The part of a block that works on each token alone: one gated MLP, or a choice among many."""
+"""The parts that work on each token alone: one gated MLP, or a mixture of experts with its router."""
 
-import functools
 from dataclasses import dataclass
 
-import jax.numpy as jnp
 from jax import Array, lax
 
 from tljax import ops
-from tljax.llm.model.scope import Fusions, Scope
-from tljax.llm.model.tensors import Slot, Slots, matrices, norms
-from tljax.ops._rows import row_dots
-from tljax.ops.norms import rms_norm_by_row
-
-_ACTIVATIONS = {"silu": ops.silu, "gelu": functools.partial(ops.gelu, exact_grad=True)}
+from tljax.llm.model.block import FeedForward, Router, Slot, Slots, matrices, norms
+from tljax.llm.model.context import Context, Fusions
+from tljax.ops._rows import row_dots, sum_in_order
 
 
 def _gated(activation: str, gate: Array, up: Array) -> Array:
-    return _ACTIVATIONS[activation](gate) * up  # type: ignore[operator]
+    return getattr(ops, activation)(gate) * up
 
 
 @dataclass(frozen=True)
-class FeedForward:
+class MLP(FeedForward):
     width: int
-    activation: str = "silu"
+    activation: str = "silu"  # the name of an op
 
     sites = ("ffn_hidden",)
 
-    def __call__(self, scope: Scope, x: Array, residual: Array) -> Array:
-        hidden = _gated(self.activation, *scope.project(x, "ffn_gate", "ffn_up"))
-        return scope.project(scope.site("ffn_hidden", hidden), "ffn_down")[0]
+    def __call__(self, ctx: Context, x: Array, stream: Array) -> Array:
+        hidden = _gated(self.activation, *ctx.linear(x, "ffn_gate", "ffn_up", fusions=self.fusions))
+        return ctx.linear(ctx.site("ffn_hidden", hidden), "ffn_down")[0]
 
     @property
     def fusions(self) -> Fusions:
@@ -40,40 +35,57 @@ class FeedForward:
 
 
 @dataclass(frozen=True)
-class Experts:
+class SoftmaxRouter(Router):
     """Each token takes the `used` experts with the largest logits, weighted by their softmax."""
 
     count: int
     used: int
+
+    def __call__(self, ctx: Context, x: Array, stream: Array) -> tuple[Array, Array]:
+        best, chosen = lax.top_k(ctx.site("router", ctx.linear(x, "ffn_gate_inp")[0]), self.used)
+        odds = ops.exp(best - lax.stop_gradient(best[..., :1]))
+        return chosen, odds / sum_in_order(odds, -1)[..., None]
+
+    def slots(self, width: int) -> Slots:
+        return matrices(ffn_gate_inp=(self.count, width))
+
+
+@dataclass(frozen=True)
+class SharedExpert(FeedForward):
+    """An MLP that every token passes through beside its chosen experts."""
+
     width: int
-    shared_width: int = 0
+    gated: bool = False  # its result is behind a sigmoid
+
+    def __call__(self, ctx: Context, x: Array, stream: Array) -> Array:
+        hidden = _gated("silu", *ctx.linear(x, "ffn_gate_shexp", "ffn_up_shexp"))
+        (y,) = ctx.linear(hidden, "ffn_down_shexp")
+        return y * ops.sigmoid(row_dots(x, ctx.weights["ffn_gate_inp_shexp.weight"])) if self.gated else y
+
+    def slots(self, width: int) -> Slots:
+        wide = (self.width, width)
+        slots = matrices(ffn_gate_shexp=wide, ffn_up_shexp=wide, ffn_down_shexp=wide[::-1])
+        return slots | norms(width, "ffn_gate_inp_shexp") if self.gated else slots
+
+
+@dataclass(frozen=True)
+class Experts(FeedForward):
+    count: int
+    width: int
+    router: Router
     activation: str = "silu"
-    gates_shared: bool = False  # the shared expert is behind a sigmoid
+    shared: FeedForward | None = None
+    sites: tuple[str, ...] = ("router", "ffn_hidden")
 
-    sites = ("router", "ffn_hidden")
-
-    def __call__(self, scope: Scope, x: Array, residual: Array) -> Array:
-        result = self.routed(scope, x, x, "ffn_hidden")
-        if not self.shared_width:
-            return result
-        hidden = _gated(self.activation, *scope.project(x, "ffn_gate_shexp", "ffn_up_shexp"))
-        (shared,) = scope.project(hidden, "ffn_down_shexp")
-        if self.gates_shared:
-            shared *= ops.sigmoid(row_dots(x, scope.weights["ffn_gate_inp_shexp.weight"]))
-        return result + shared
-
-    def routed(self, scope: Scope, x: Array, router_input: Array, hidden_site: str = "") -> Array:
-        logits = scope.site("router", scope.project(router_input, "ffn_gate_inp")[0])
-        best, chosen = lax.top_k(logits, self.used)
-        chosen = scope.without_padding(chosen, -1)
-        hidden = _gated(self.activation, *scope.project(x, "ffn_gate_exps", "ffn_up_exps", experts=chosen))
-        hidden = scope.site(hidden_site, lax.collapse(hidden, -2)).reshape(hidden.shape)
-        (results,) = scope.project(hidden, "ffn_down_exps", experts=chosen[..., None])
-        # Summed term by term: XLA turns a reduction into a batched matmul, which is many times slower, and
-        # chooses its order by the number of tokens.
-        odds = jnp.split(ops.exp(best - lax.stop_gradient(best[..., :1])), self.used, -1)
-        terms = zip(jnp.unstack(results[..., 0, :], axis=-2), odds, strict=True)
-        return functools.reduce(jnp.add, (y * own for y, own in terms)) / functools.reduce(jnp.add, odds)
+    def __call__(self, ctx: Context, x: Array, stream: Array) -> Array:
+        chosen, weights = self.router(ctx, x, stream)
+        gate, up = ctx.linear(x, "ffn_gate_exps", "ffn_up_exps", fusions=self.fusions, experts=chosen)
+        hidden = _gated(self.activation, gate, up)  # [..., used, width]
+        if "ffn_hidden" in self.sites:
+            hidden = ctx.site("ffn_hidden", lax.collapse(hidden, -2)).reshape(hidden.shape)
+        (results,) = ctx.linear(hidden, "ffn_down_exps", experts=chosen[..., None])
+        y = sum_in_order(results[..., 0, :] * weights[..., None], -2)
+        return y + self.shared(ctx, x, stream) if self.shared else y
 
     @property
     def fusions(self) -> Fusions:
@@ -81,41 +93,8 @@ class Experts:
 
     def slots(self, width: int) -> Slots:
         wide, narrow = (self.count, self.width, width), (self.count, width, self.width)
-        slots = matrices(
-            ffn_gate_inp=(self.count, width), ffn_gate_exps=wide, ffn_up_exps=wide, ffn_down_exps=narrow
+        slots = self.router.slots(width) | matrices(
+            ffn_gate_exps=wide, ffn_up_exps=wide, ffn_down_exps=narrow
         )
         slots["ffn_down_exps.scale"] = Slot((self.count,), required=False)
-        if self.shared_width:
-            shared = (self.shared_width, width)
-            slots |= matrices(ffn_gate_shexp=shared, ffn_up_shexp=shared, ffn_down_shexp=shared[::-1])
-            slots |= norms(width, "ffn_gate_inp_shexp") if self.gates_shared else {}
-        return slots
-
-
-@dataclass(frozen=True)
-class DenseBesideExperts:
-    """Gemma 4's: the dense MLP, the router and the experts each norm the residual stream for themselves."""
-
-    dense: FeedForward
-    experts: Experts
-
-    sites = ("router", "ffn_hidden")
-
-    def __call__(self, scope: Scope, x: Array, residual: Array) -> Array:
-        router_input = (
-            rms_norm_by_row(residual, scope.weights["ffn_gate_inp.scale"], scope.eps) * x.shape[-1] ** -0.5
-        )
-        routed = self.experts.routed(scope, scope.norm(residual, "pre_ffw_norm_2"), router_input)
-        return scope.norm(self.dense(scope, x, residual), "post_ffw_norm_1") + scope.norm(
-            routed, "post_ffw_norm_2"
-        )
-
-    @property
-    def fusions(self) -> Fusions:
-        return self.dense.fusions | self.experts.fusions
-
-    def slots(self, width: int) -> Slots:
-        own = norms(width, "pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2")
-        return (
-            self.dense.slots(width) | self.experts.slots(width) | own | {"ffn_gate_inp.scale": Slot((width,))}
-        )
+        return slots | self.shared.slots(width) if self.shared else slots

@@ -1,137 +1,421 @@
-"""The loop over the layers."""
+"""The model, and its forward pass from top to bottom: `forward`, then `run_layers`, then `run_block`."""
 
 import functools
-from collections.abc import Collection, Mapping
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
+from jax.typing import ArrayLike
 
-from tljax.llm.model.block import Block
-from tljax.llm.model.cache import Cache
-from tljax.llm.model.hooks import apply_hooks
-from tljax.llm.model.linear import Mode, look_up, project
-from tljax.llm.model.recomputation import recomputed
-from tljax.llm.model.rope import Rope, Rotation
-from tljax.llm.model.scope import Call, Inputs, Span
-from tljax.ops.norms import rms_norm_by_row
-from tljax.quant import kernels
+from tljax import ops
+from tljax.llm.model.adapter import Adapter, Targets, check_adapter
+from tljax.llm.model.block import Block, Slot
+from tljax.llm.model.cache import Cache, cache_dtype, check_cache, empty_cache, most_at_once
+from tljax.llm.model.config import Config, by_layer, model_slots, targets_among
+from tljax.llm.model.context import Context, Updates, Weights
+from tljax.llm.model.hooks import Hook, Hooks, jit_unless_hooked, listed, matching
+from tljax.llm.model.padding import (
+    as_given,
+    checked_ids,
+    checked_inputs,
+    marked,
+    packed,
+    packing_order,
+    real_tokens,
+)
+from tljax.ops.recomputation import checkpoint
+from tljax.quant import QTensor
+from tljax.quant.matmul import check_activations
 
-if TYPE_CHECKING:
-    from tljax.llm.model.transformer import Model
-
-T = TypeVar("T")
-
-
-class Start(NamedTuple):
-    """What is computed once before the layers."""
-
-    x: Array
-    span: Span
-    rotations: tuple[Rotation, ...]  # one for each of `ropes_of`
-    tokens: Array | None
-
-
-class Pass(NamedTuple):
-    streams: list[Array]  # the residual stream before the first layer and after each
-    states: tuple[Any, ...]
-    seen: dict[str, Array]
+# Runs one layer. It takes and gives what `run_block` does.
+Runner = Callable[[Block, Context, Array, Any], tuple[Any, Any, dict[str, Array]]]
 
 
-def mode_of(model: "Model") -> Mode:
-    return Mode(model.activations, kernels.resolve(None))
-
-
-def start_at(
-    model: "Model", x: Array, tokens: Array | None, span: Span, positions: Any, longest: int
-) -> Start:
-    """`positions` broadcast to the span's, and `longest` bounds the length of the text."""
-    rotations = tuple(rope.rotation(positions, model.rope_factors, longest) for rope in ropes_of(model))
-    return Start(x, span, jax.device_put(rotations), tokens)
-
-
-def run_sequence(
+def forward(
     model: "Model",
-    x: Array,
-    tokens: Array | None,
-    recorded: Collection[str] = (),
-    remat: bool = False,
-    counts: Array | None = None,
-) -> Pass:
-    """The embeddings x [..., seq, width], with nothing before them. Those past `counts` [...] are padding."""
-    if (seq := x.shape[-2]) > model.config.context_length:
-        raise ValueError(f"{seq:,} tokens do not fit the model's context of {model.config.context_length:,}")
-    positions = np.arange(seq, dtype=np.int32)
-    span = Span(jax.device_put(np.broadcast_to(positions, x.shape[:-1])), None, counts)
-    return run_layers(model, start_at(model, x, tokens, span, positions, seq), recorded=recorded, remat=remat)
-
-
-def run_layers(
-    model: "Model",
-    start: Start,
+    tokens: Any,
+    embeddings: Any = None,
     cache: Cache | None = None,
     *,
     recorded: Collection[str] = (),
+    lengths: Array | None = None,
     remat: bool = False,
     donate: bool = False,
-) -> Pass:
-    """Blocks are compiled one by one, so outside `jit` each kind of layer is one program."""
-    mode, span = mode_of(model), start.span
-    rotations: dict[Rope | None, Rotation] = dict(zip(ropes_of(model), start.rotations, strict=True))
-    updates, hooks, wanted = (
-        _by_layer(model.updates),
-        _by_layer(model.hooks),
-        _by_layer(dict.fromkeys(recorded)),
-    )
-    states, seen = list(cache.layers if cache else [None] * len(model.layers)), {}
-    if len(states) < len(model.layers):
+) -> tuple[Array, Any, dict[str, Array]]:
+    """Token ids [..., seq], or their embeddings, through all the layers and after what `cache` holds.
+
+    Gives the last layer's output [..., seq, width], the longer cache, and the `recorded` sites.
+    `lengths` [...] are those of the whole texts, if these tokens are only their starts.
+    """
+    x, outer, layers, cache = embed_and_place(model, tokens, embeddings, cache, recorded, lengths)
+    states = list(cache.layers if cache else [None] * len(layers))
+    run = functools.partial(_compiled_block, remat=remat, donate=donate)
+    x, seen = run_layers(blocks_of(model), layers, x, states, run)
+    named = {f"blk.{i}.{site}": value for i, own in seen.items() for site, value in own.items()}
+    return as_given(x, outer.order), cache and replace(cache, layers=tuple(states)), outer.seen | named
+
+
+def embed_and_place(
+    model: "Model",
+    tokens: Any,
+    embeddings: Any = None,
+    cache: Cache | None = None,
+    recorded: Collection[str] = (),
+    lengths: Array | None = None,
+) -> tuple[Array, Context, dict[int, Context], Any]:
+    """The first layer's input, the model's context and each layer's, and the cache with its new lengths."""
+    config, real = model.config, real_tokens(embeddings if tokens is None else tokens)
+    if cache is None and (seq := real.shape[-1]) > config.context_length:
+        raise ValueError(f"{seq:,} tokens do not fit the model's context of {config.context_length:,}")
+    if cache and len(cache.layers) < len(model.layers):
         raise ValueError(f"a cache for {len(model.layers)} layers needs a config with as many")
+    order = packing_order(real)
+    tokens, embeddings = packed(tokens, order), packed(embeddings, order)
+    real = None if cache is None and isinstance(real, np.ndarray) and real.all() else real
+    empty = cache and replace(cache, layers=())
+    x, place, rotations, ends = _start(without_layers(model), tokens, embeddings, real, empty, lengths)
 
-    def site(name: str, value: Array) -> Array:
-        value = apply_hooks(model.hooks.get(name, ()), value, span.positions)
-        if name in recorded:
-            seen[name] = value
-        return value
+    place |= {"order": order, "capacity": cache and cache.capacity}
+    outer = _outer(model, hooks=model.hooks, recorded=frozenset(recorded), **place)
+    x = outer.site("embed", x)
+    own_embeddings = _per_layer_embeddings(without_layers(model), x, tokens) if config.per_layer_width else ()
 
-    streams = [site("embed", start.x)]
-    embeddings = per_layer_embeddings(model, streams[0], start.tokens)
-    for i, (block, weights) in enumerate(zip(blocks_of(model), model.layers, strict=True)):
-        own_hooks = {name: chain for name, chain in hooks.get(i, {}).items() if name != "out"}
-        capacity = cache.capacity if cache and "attn_pattern" in own_hooks else None
-        call = Call(mode, frozenset(wanted.get(i, ())) - {"out"}, capacity)
-        shared = None if block.mixer.source is None else states[block.mixer.source]
-        rotation, embedding = rotations.get(block.mixer.rope), embeddings[i] if embeddings else None
-        inputs = Inputs(weights, updates.get(i, {}), own_hooks, span, rotation, shared, embedding)
-        # A hook may hold traced values or have effects, so a block with one is left to the caller's `jit`.
-        run = _run_block if own_hooks else _in_place if donate else _compiled
-        x, states[i], inside = run(block, call, remat, streams[-1], inputs, states[i])
-        seen |= {f"blk.{i}.{name}": inside[name] for name in block.sites if name in inside}
-        streams.append(site(f"blk.{i}.out", x))
-    return Pass(streams, tuple(states), seen)
+    updates, hooks, wanted = by_layer(model.updates), by_layer(model.hooks), by_layer(dict.fromkeys(recorded))
+    layers = {
+        i: replace(
+            outer,
+            weights=weights,
+            updates=updates.get(i, {}),
+            hooks=hooks.get(i, {}),
+            recorded=frozenset(wanted.get(i, ())),
+            rotation=rotations[config.ropes.index(block.mixer.rope)] if block.mixer.rope else None,
+            embedding=own_embeddings[i] if own_embeddings else None,
+        )
+        for i, (block, weights) in enumerate(zip(blocks_of(model), model.layers, strict=True))
+    }
+    return x, outer, layers, cache and replace(cache, lengths=ends)
 
 
-def _run_block(block: Block, call: Call, remat: bool, x: Array, inputs: Inputs, state: Any) -> Any:
+@jax.jit
+def _start(model: "Model", tokens: Any, x: Any, real: Any, cache: Cache | None, lengths: Any) -> Any:
+    """The embeddings, where the tokens lie, each rope's tables, and the cache's new lengths."""
+    x = model.embed(tokens) if x is None else x
+    *batch, seq, _ = x.shape
+    counts: Any = None if real is None else real.sum(-1, dtype=jnp.int32)
+    positions: Any = np.arange(seq, dtype=np.int32)
+    starts = ends = None
+    if cache:
+        starts, ends = cache.lengths, cache.lengths + counts
+        positions = starts[..., None] + lax.broadcast(positions, batch)
+        # A sequence that does not fit writes nothing, and `checked_logits` gives it NaN from then on.
+        fits = (starts >= 0) & (ends <= cache.capacity)
+        counts, ends = jnp.where(fits, counts, 0), jnp.where(fits, ends, cache.capacity + 1)
+        lengths = np.int32(cache.capacity) if cache.planned is None else cache.planned
+    elif lengths is None:
+        lengths = np.int32(seq) if counts is None else counts
+    place = {"positions": jnp.broadcast_to(positions, (*batch, seq)), "counts": counts, "starts": starts}
+    return x, place, [rope.rotation(positions, lengths) for rope in model.config.ropes], ends
+
+
+@jax.jit
+def _per_layer_embeddings(model: "Model", x: Array, tokens: Array | None) -> tuple[Array, ...]:
+    """Each layer's own embedding of the tokens, mixed with a projection of the common one."""
+    if tokens is None:
+        raise ValueError(
+            "this model has an embedding for each layer, so it needs token ids and not embeddings alone: "
+            'give ids and change their embeddings with a hook on "embed", or pass tokens= to hidden_states'
+        )
+    config, ctx = model.config, _outer(model)
+    shape = (*x.shape[:-1], config.layers, config.per_layer_width)
+    own = ctx.look_up(tokens, "per_layer_token_embd").reshape(shape) * config.per_layer_width**0.5
+    common = ctx.linear(x, "per_layer_model_proj")[0].reshape(shape) * config.width**-0.5
+    return jnp.unstack((own + ctx.norm(common, "per_layer_proj_norm")) * 0.5**0.5, axis=-2)
+
+
+def run_layers(
+    blocks: Sequence[Block], layers: Mapping[int, Context], x: Array, states: list[Any], run: Runner
+) -> tuple[Array, dict[int, dict[str, Array]]]:
+    """The stream after some layers, and what each recorded. Their `states` are replaced in the list."""
+    seen = {}
+    for i, ctx in layers.items():
+        block, source = blocks[i], blocks[i].mixer.source
+        # The site "out" lies between layers, so that steering there changes no layer's program.
+        inner = replace(
+            ctx,
+            hooks={site: chain for site, chain in ctx.hooks.items() if site != "out"},
+            recorded=ctx.recorded - {"out"},
+            shared=None if source is None else states[source],
+        )
+        x, states[i], inside = run(block, inner, x, states[i])
+        x = ctx.site("out", x)
+        seen[i] = {site: inside[site] for site in block.sites if site in inside} | inside | ctx.seen
+    return x, seen
+
+
+def run_block(block: Block, ctx: Context, x: Array, state: Any) -> tuple[Array, Any, dict[str, Array]]:
+    """The stream [..., seq, width] after one layer, the mixer's new state, and the recorded sites."""
+    slots = block.slots(x.shape[-1], ctx.weights)
+    if unknown := [name for name in ctx.weights if name not in slots]:
+        raise ValueError(f"{unknown[0]!r} is no weight of this layer; its weights are {listed(slots)}")
+
+    def scaled(y: Array, half: int) -> Array:
+        y = ctx.norm(y, block.post_norms[half]) if block.post_norms else y
+        return y if block.residual_scale == 1 else y * block.residual_scale
+
+    y, state = block.mixer(ctx, ctx.site("attn_in", ctx.norm(x, block.norms[0])), state)
+    x += ctx.site("attn_out", scaled(y, 0))
+    y = block.ffn(ctx, ctx.site("ffn_in", ctx.norm(x, block.norms[1])), x)
+    x += ctx.site("ffn_out", scaled(y, 1))
+    return block.last(ctx, x, x) if block.last else x, state, ctx.seen
+
+
+def head(model: "Model", x: Array) -> Array:
+    """The logits, from the last layer's output after the final norm."""
+    config, (logits,) = model.config, _outer(model).linear(x, "output")
+    logits = logits if config.logit_scale == 1 else logits * config.logit_scale
+    return ops.tanh(logits / config.logit_softcap) * config.logit_softcap if config.logit_softcap else logits
+
+
+def _compiled_block(block: Block, ctx: Context, x: Array, state: Any, *, remat: bool, donate: bool) -> Any:
+    """Layers are compiled one by one, so outside `jit` each kind of layer is one program."""
+    # A hook may hold traced values or have effects, so a layer with one is left to the caller's `jit`.
+    run = _checkpointed if ctx.hooks else _in_place if donate else _copying
+    return run(block, ctx, x, state, remat)
+
+
+def _checkpointed(block: Block, ctx: Context, x: Array, state: Any, remat: bool) -> Any:
     """Without a cache, a gradient keeps x and the matmul outputs, or with `remat` only x."""
-    if inputs.span.starts is not None or (inputs.hooks and not remat):
-        return block(call, x, inputs, state)
-    return recomputed(
-        functools.partial(block, call),
+    if ctx.capacity is not None or (ctx.hooks and not remat):
+        return run_block(block, ctx, x, state)
+    layer, arguments = checkpoint(
+        functools.partial(run_block, block),
+        ctx,
         x,
-        inputs,
         state,
         keep_matmuls=not remat,
-        closes_over=bool(inputs.hooks),
+        closes_over=bool(ctx.hooks),
     )
+    return layer(*arguments)
 
 
-_compiled = jax.jit(_run_block, static_argnums=(0, 1, 2))
-_in_place = jax.jit(_run_block, static_argnums=(0, 1, 2), donate_argnames="state")
+_copying = jax.jit(_checkpointed, static_argnums=(0, 4))
+_in_place = jax.jit(_checkpointed, static_argnums=(0, 4), donate_argnames="state")
 
 
-def blocks_of(model: "Model") -> tuple[Block, ...]:
+def advance(model: "Model", inputs: Array, cache: Cache, donate: bool = False) -> tuple[Array, Cache]:
+    """`forward` with a cache, for ids or embeddings, in as many chunks as its sliding layers need."""
+    most, axis = most_at_once(model.config, cache.capacity), cache.lengths.ndim
+    if most is not None and inputs.shape[axis] > most:
+        return _in_chunks(model, inputs, cache, most=most)
+    tokens, embeddings = (inputs, None) if inputs.ndim == axis + 1 else (None, inputs)
+    return forward(model, tokens, embeddings, cache, donate=donate)[:2]
+
+
+@functools.partial(jit_unless_hooked, static=["most"])
+def _in_chunks(model: "Model", inputs: Array, cache: Cache, most: int) -> tuple[Array, Cache]:
+    axis = cache.lengths.ndim
+    count, rest = divmod(inputs.shape[axis], most)
+    whole, last = jnp.split(inputs, [count * most], axis)
+    chunks = jnp.moveaxis(whole.reshape(*whole.shape[:axis], count, most, *whole.shape[axis + 1 :]), axis, 0)
+    cache, hidden = lax.scan(lambda cache, chunk: advance(model, chunk, cache)[::-1], cache, chunks)
+    hidden = lax.collapse(jnp.moveaxis(hidden, 0, axis), axis, axis + 2)
+    if rest:
+        last, cache = advance(model, last, cache)
+        hidden = jnp.concatenate([hidden, last], axis)
+    return hidden, cache
+
+
+def checked_logits(model: "Model", hidden: Array, cache: Cache) -> Array:
+    """The logits, which are NaN for a sequence that the cache could not hold."""
+    fits = jnp.expand_dims(cache.lengths <= cache.capacity, range(cache.lengths.ndim, hidden.ndim))
+    return model.logits(jnp.where(fits, hidden, jnp.nan))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """A language model, as `load` gives it: a pytree, to pass to jitted functions as an argument.
+
+    `model(tokens)` is `model.logits(model.hidden_states(model.embed(tokens))[-1])`. A negative id is
+    padding wherever it lies, and the results at its place mean nothing. An `adapter` argument is short for
+    `with_adapter`.
+    """
+
+    embedding: QTensor
+    layers: tuple[Weights, ...]
+    norm: Array
+    head: QTensor | None  # None where the embedding serves as the head
+    config: Config = field(metadata={"static": True})
+    activations: str = field(default="f32", metadata={"static": True})
+    per_layer: Weights = field(default_factory=dict)  # the tensors behind per-layer embeddings
+    updates: Updates = field(default_factory=dict)
+    hooks: Hooks = field(default_factory=dict)
+
+    def __call__(self, tokens: ArrayLike, adapter: Adapter | None = None) -> Array:
+        """The logits [..., seq, vocab] of the token that follows each of `tokens` [..., seq]."""
+        model = self.with_adapter(adapter)
+        return model.logits(forward(model, checked_ids(tokens))[0])
+
+    def record(self, tokens: ArrayLike, *sites: str) -> tuple[Array, dict[str, Array]]:
+        """The logits, and the activations at `sites` after any hooks. A * in a name stands for any text."""
+        recorded = {site for name in sites for site in matching(name, self._sites())}
+        hidden, _, seen = forward(self, checked_ids(tokens), recorded=recorded)
+        return self.logits(hidden), seen
+
+    def embed(self, tokens: ArrayLike, adapter: Adapter | None = None) -> Array:
+        """The embeddings [..., seq, width]. An id outside the vocabulary gives zeros.
+
+        Those of padding are negative zeros, by which `hidden_states`, `extend` and `sample` know it.
+        """
+        ids, scale = checked_ids(tokens), self.config.embedding_scale
+        x = _outer(self.with_adapter(adapter)).look_up(ids, "token_embd")
+        return marked(x if scale == 1 else x * scale, ids)
+
+    def hidden_states(
+        self,
+        embeddings: ArrayLike,
+        adapter: Adapter | None = None,
+        *,
+        remat: bool = False,
+        tokens: ArrayLike | None = None,
+    ) -> list[Array]:
+        """The residual stream [..., seq, width] before the first layer and after each one.
+
+        With `remat`, a gradient keeps only these arrays and computes each layer again. The `tokens` tell
+        where the padding is if the embeddings were changed, and a model with per-layer embeddings needs them.
+        """
+        x, ids = jnp.asarray(embeddings), None if tokens is None else checked_ids(tokens)
+        if x.ndim < 2 or x.shape[-1] != self.config.width:
+            raise ValueError(f"embeddings must be [..., seq, {self.config.width}], got shape {x.shape}")
+        if ids is not None and ids.shape != x.shape[:-1]:
+            raise ValueError(
+                f"tokens must have shape {x.shape[:-1]} to match the embeddings, got {ids.shape}"
+            )
+        sites = ["embed", *(f"blk.{i}.out" for i in range(len(self.layers)))]
+        seen = forward(self.with_adapter(adapter), ids, x, recorded=sites, remat=remat)[2]
+        return [seen[site] for site in sites]
+
+    def logits(self, hidden: ArrayLike, adapter: Adapter | None = None) -> Array:
+        """A hidden state [..., width] of any layer, through the final norm and the head."""
+        return head(self.with_adapter(adapter), _outer(self).norm(jnp.asarray(hidden), "output_norm"))
+
+    def init_cache(self, capacity: int, batch_shape: int | Sequence[int] = ()) -> Cache:
+        """An empty cache for `capacity` tokens in each sequence, or for the context if that is less."""
+        return empty_cache(self.config, capacity, batch_shape, cache_dtype(self.activations))
+
+    def extend(self, tokens: ArrayLike, cache: Cache) -> tuple[Array, Cache]:
+        """The logits [..., new, vocab] of tokens that follow those in `cache`, and a cache that holds both.
+
+        `tokens` are ids [..., new] or embeddings [..., new, width]. `cache` stays usable, unless the caller
+        donates it. Going past its capacity is an error, or gives NaN logits from then on where the lengths
+        are traced.
+        """
+        check_cache(self.config, cache)
+        inputs = checked_inputs(tokens, self.config.width)
+        if (real := real_tokens(inputs)).shape[:-1] != cache.lengths.shape:
+            raise ValueError(
+                f"the tokens have the batch shape {real.shape[:-1]}, but the cache has {cache.lengths.shape}"
+            )
+        if isinstance(real, np.ndarray) and not isinstance(cache.lengths, jax.core.Tracer):
+            longest = np.max(np.asarray(cache.lengths) + real.sum(-1), initial=0)
+            if longest > cache.capacity:
+                raise ValueError(f"{longest:,} tokens do not fit the cache's capacity of {cache.capacity:,}")
+        hidden, cache = advance(self, inputs, cache)
+        return checked_logits(self, hidden, cache), cache
+
+    def with_adapter(self, adapter: Adapter | None) -> "Model":
+        """The model with a LoRA adapter, on top of any that it has."""
+        if not adapter:
+            return self
+        check_adapter(adapter, targets_of(self))
+        added = {name: (*self.updates.get(name, ()), update) for name, update in adapter.items()}
+        return replace(self, updates={**self.updates, **added})
+
+    def with_hooks(self, hooks: Mapping[str, Callable[..., Array]]) -> "Model":
+        """The model with functions that replace the activations at named sites, after any that it has.
+
+        A hook takes an array and returns one of the same shape. One that takes `positions=` also gets the
+        tokens' positions [..., seq]. Arrays in a `jax.tree_util.Partial` become leaves of the model.
+        """
+        chains, sites = dict(self.hooks), self._sites()
+        for name, function in hooks.items():
+            for site in matching(name, sites):
+                chains[site] = (*chains.get(site, ()), Hook.of(function, site))
+        return replace(self, hooks=chains)
+
+    def with_weights(self, weights: Mapping[str, QTensor | ArrayLike]) -> "Model":
+        """The model with tensors replaced, by their GGUF names. A dense array gets gradients."""
+        tensors = tensors_of(self)
+        slots = model_slots(self.config, tensors)
+        for name, weight in weights.items():
+            if name not in slots:
+                raise ValueError(f"{name!r} is no weight of this model; the weights are {listed(slots)}")
+            tensors[name] = _checked_weight(name, weight, slots[name])
+        return replace(self, **fields_from(tensors, len(self.layers)))
+
+    def with_activations(self, activations: str) -> "Model":
+        """The same weights, multiplied by "f32", "int8" or "integer" activations."""
+        check_activations(activations)
+        return replace(self, activations=activations)
+
+    def _sites(self) -> list[str]:
+        return [
+            "embed",
+            *(f"blk.{i}.{site}" for i, block in enumerate(blocks_of(self)) for site in block.sites),
+        ]
+
+    def __repr__(self) -> str:
+        sizes: Counter[str] = Counter()
+        for q in tensors_of(self).values():
+            if isinstance(q, QTensor):
+                sizes[q.type] += getattr(q.data, "nbytes", 0)
+        mix = ", ".join(f"{name} {size / 1e6:,.1f} MB" for name, size in sizes.most_common())
+        config = self.config
+        shape = f"{config.layers} layers of width {config.width}, {config.vocab_size:,} tokens"
+        counts = {"adapted": len(self.updates), "hooked": len(self.hooks)}
+        changes = "".join(f"; {count} {how}" for how, count in counts.items() if count)
+        return f"Model({config.architecture}, {shape}; {mix}; {self.activations} activations{changes})"
+
+
+def tensors_of(model: Model) -> dict[str, Any]:
+    """The model's tensors by their GGUF names."""
+    named = {"token_embd.weight": model.embedding, "output_norm.weight": model.norm, **model.per_layer}
+    named |= {} if model.head is None else {"output.weight": model.head}
+    return named | {
+        f"blk.{i}.{name}": w for i, weights in enumerate(model.layers) for name, w in weights.items()
+    }
+
+
+def fields_from(tensors: Mapping[str, Any], layers: int) -> dict[str, Any]:
+    """The reverse of `tensors_of`."""
+    own = by_layer(tensors)
+    return {
+        "embedding": tensors["token_embd.weight"],
+        "layers": tuple(own.get(i, {}) for i in range(layers)),
+        "norm": tensors["output_norm.weight"],
+        "head": tensors.get("output.weight"),
+        "per_layer": {name: tensor for name, tensor in tensors.items() if name.startswith("per_layer_")},
+    }
+
+
+def _outer(model: Model, **others: Any) -> Context:
+    """The context of the weights that belong to no layer."""
+    weights = {"output.weight": model.embedding} | tensors_of(replace(model, layers=()))
+    return Context(weights, model.updates, model.activations, model.config.norm_eps, **others)
+
+
+def without_layers(model: Model) -> Model:
+    """The embedding and the head alone, which are a much smaller argument for a jitted function."""
+    updates = {name: own for name, own in model.updates.items() if not name.startswith("blk.")}
+    return replace(model, layers=(), hooks={}, updates=updates)
+
+
+def blocks_of(model: Model) -> tuple[Block, ...]:
     """Where all layers are of one kind, users may drop or repeat some by replacing `layers` alone."""
     blocks, count = model.config.blocks, len(model.layers)
     if count != len(blocks) and len(set(blocks)) > 1:
@@ -142,36 +426,18 @@ def blocks_of(model: "Model") -> tuple[Block, ...]:
     return blocks if count == len(blocks) else blocks[:1] * count
 
 
-def ropes_of(model: "Model") -> list[Rope]:
-    return [rope for rope in dict.fromkeys(block.mixer.rope for block in model.config.blocks) if rope]
+def targets_of(model: Model) -> Targets:
+    return targets_among(model.config, tensors_of(model))
 
 
-def _by_layer(named: Mapping[str, T]) -> dict[int, dict[str, T]]:
-    layers: dict[int, dict[str, T]] = {}
-    for name, value in named.items():
-        if name.startswith("blk."):
-            _, index, own = name.split(".")
-            layers.setdefault(int(index), {})[own] = value
-    return layers
-
-
-def per_layer_embeddings(model: "Model", x: Array, tokens: Array | None) -> tuple[Array, ...] | None:
-    if not model.config.per_layer_width:
-        return None
-    if tokens is None:
-        raise ValueError(
-            "this model has an embedding for each layer, so it needs token ids and not embeddings alone: "
-            'give ids and change their embeddings with a hook on "embed", or pass tokens= to hidden_states'
-        )
-    return _mixed_embeddings(mode_of(model), replace(model, layers=(), hooks={}, updates={}), x, tokens)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _mixed_embeddings(mode: Mode, model: "Model", x: Array, tokens: Array) -> tuple[Array, ...]:
-    """Each layer's own embedding of the tokens, mixed with a projection of the common one."""
-    config, weights = model.config, model.per_layer
-    shape = (*x.shape[:-1], config.layers, config.per_layer_width)
-    own = look_up(weights["per_layer_token_embd.weight"], tokens).reshape(shape) * config.per_layer_width**0.5
-    common = project(mode, weights, {}, x, ["per_layer_model_proj"])[0].reshape(shape) * config.width**-0.5
-    common = rms_norm_by_row(common, weights["per_layer_proj_norm.weight"], config.norm_eps)
-    return jnp.unstack((own + common) * 0.5**0.5, axis=-2)
+def _checked_weight(name: str, weight: Any, slot: Slot) -> Any:
+    if not (slot.is_matrix and isinstance(weight, QTensor)):
+        if not isinstance(weight, Array | np.ndarray) or not jnp.issubdtype(weight.dtype, jnp.floating):
+            kinds = "a QTensor or an array of floats" if slot.is_matrix else "an array of floats"
+            raise TypeError(
+                f"{name} should be {kinds}, got {getattr(weight, 'dtype', type(weight).__name__)}"
+            )
+        weight = jnp.asarray(weight)
+    if weight.shape != slot.shape:
+        raise ValueError(f"{name} should have the shape {slot.shape}, got {weight.shape}")
+    return weight

@@ -84,7 +84,7 @@ def is_tracing() -> bool:
         return current is not outermost
 
 
-def jit_unless_hooked(function: Callable[..., Any], *static: str) -> Callable[..., Any]:
+def jit_unless_hooked(function: Callable[..., Any], static: Sequence[str]) -> Callable[..., Any]:
     """`jax.jit` for a function of a model. Its cache must not keep a hook that holds traced values."""
     compiled = jax.jit(function, static_argnames=static)
 

@@ -6,12 +6,8 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from tljax import ops
-
-# The cosines and sines [..., seq, pairs] of each token's angles.
-Rotation = tuple[Array, Array]
+from tljax.ops.rotary import Rotation
 
 
 class Yarn(NamedTuple):
@@ -43,23 +39,25 @@ class Rope:
     magnitude: float = 1.0
     yarn: Yarn | None = None
     long_rope: LongRope | None = None
-    uses_factors: bool = True  # the model's rope_freqs.weight, if it has one
+    factors: tuple[float, ...] | None = None  # a divisor for each pair's frequency, as in Llama 3.1
 
-    def rotation(self, positions: Any, factors: tuple[float, ...] | None, longest: int) -> Rotation:
+    def rotation(self, positions: Any, lengths: Any) -> Rotation:
+        """For `positions` [..., seq] in texts whose whole `lengths` are [...]."""
+        if not self.long_rope:
+            return self._tables(positions, self.factors)
+        short, long = (self._tables(positions, own) for own in (self.long_rope.short, self.long_rope.long))
+        is_long = (lengths > self.long_rope.original_context)[..., None, None]
+        is_long, *tables = jnp.broadcast_arrays(is_long, *long, *short)
+        return jnp.where(is_long, tables[0], tables[2]), jnp.where(is_long, tables[1], tables[3])
+
+    def _tables(self, positions: Any, factors: tuple[float, ...] | None) -> Rotation:
         """NumPy positions give constants, whose sines XLA cannot repeat in every layer."""
-        xp = positions.__array_namespace__()
-        frequencies = np.float32(self._frequencies(factors, longest))
+        xp, frequencies = positions.__array_namespace__(), np.float32(self._frequencies(factors))
         angles = xp.multiply(*xp.broadcast_arrays(positions.astype("float32")[..., None], frequencies))
         return xp.cos(angles) * self.magnitude, xp.sin(angles) * self.magnitude
 
-    def _frequencies(self, factors: tuple[float, ...] | None, longest: int) -> np.ndarray:
-        frequencies = self.base ** (-np.arange(0, self.dims, 2) / self.dims)
-        if factors and self.uses_factors:
-            frequencies /= factors
-        if self.long_rope:
-            frequencies /= (
-                self.long_rope.long if longest > self.long_rope.original_context else self.long_rope.short
-            )
+    def _frequencies(self, factors: tuple[float, ...] | None) -> np.ndarray:
+        frequencies = self.base ** (-np.arange(0, self.dims, 2) / self.dims) / np.array(factors or 1)
         stretched = self._yarn_ramp(self.yarn) if self.yarn else 1.0
         return frequencies * (1 - stretched + stretched * self.scale)
 
@@ -70,12 +68,3 @@ class Rope:
         first = max(math.floor(pair_that_turns(yarn.beta_fast)), 0)
         last = min(math.ceil(pair_that_turns(yarn.beta_slow)), self.dims - 1)
         return np.clip((np.arange(self.dims // 2) - first) / max(last - first, 1e-3), 0, 1)
-
-
-def rotate(heads: Array, rotation: Rotation, interleaved: bool) -> Array:
-    """Turn as much of each head of [..., seq, heads, dim] as the tables cover."""
-    dims = 2 * rotation[0].shape[-1]
-    if dims == 0:
-        return heads
-    turned = ops.rope(heads[..., :dims], *rotation, interleaved=interleaved)
-    return turned if dims == heads.shape[-1] else jnp.concatenate([turned, heads[..., dims:]], -1)

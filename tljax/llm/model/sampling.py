@@ -1,9 +1,13 @@
-"""Drawing tokens from the model, as a pure function of a key."""
+"""The generation loop: `decode_step` gives logits, and `choose` a token, as pure functions of a key.
 
+`sample` runs the two in a `while_loop`. `generate` calls them from Python, so that it can stream text.
+"""
+
+import functools
 import math
 import operator
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -14,11 +18,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from tljax import ops
-from tljax.llm.model.extension import advance, checked_inputs, checked_logits
-from tljax.llm.model.forward import mode_of
+from tljax.llm.model.cache import Cache
+from tljax.llm.model.forward import Model, advance, checked_logits
 from tljax.llm.model.hooks import jit_unless_hooked
-from tljax.llm.model.linear import Mode
-from tljax.llm.model.transformer import Model
+from tljax.llm.model.padding import checked_inputs, real_tokens
 from tljax.ops._arrays import with_rank
 
 
@@ -33,12 +36,14 @@ class Sample(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Sampler:
-    """llama.cpp's chain: top-k, top-p and min-p, and then the temperature. None leaves a step out."""
+    """llama.cpp's chain: suppress, penalise, top-k, top-p, min-p, temperature. None leaves a step out."""
 
     temp: Any
     top_p: Any
     min_p: Any
     top_k: int = field(metadata={"static": True})
+    suppressed: Any = None  # [vocab], true for the tokens that are never drawn
+    penalty: Any = None  # divides the logits of recent tokens
 
     @classmethod
     def of(cls, temp: ArrayLike, top_k: int, top_p: ArrayLike, min_p: ArrayLike) -> "Sampler":
@@ -68,20 +73,46 @@ class Sampler:
         peak = logits.max(-1, keepdims=True)
         kept = jnp.ones(logits.shape, bool)
 
-        def by_row(setting: Any) -> Array:
-            return with_rank(jnp.asarray(setting)[..., None], logits.ndim)
-
         if self.top_p is not None:
-            shares, top_p = jax.nn.softmax(logits), by_row(self.top_p)
+            shares, top_p = jax.nn.softmax(logits), self.top_p
             kept &= (jnp.cumsum(shares, -1) - shares < top_p) | (top_p >= 1)
         if self.min_p is not None:
-            kept &= logits - peak >= jnp.log(by_row(self.min_p))
+            kept &= logits - peak >= jnp.log(self.min_p)
         # Slicing top_k's results would make XLA sort the whole vocabulary.
         kept |= (
             logits == peak if tokens is None else lax.broadcasted_iota(int, kept.shape, kept.ndim - 1) == 0
         )
         choice = ops.sample(jnp.where(kept, logits, -jnp.inf), self.temp, key=key)
         return choice if tokens is None else jnp.take_along_axis(tokens, choice[..., None], -1)[..., 0]
+
+
+def decode_step(model: Model, tokens: Array, cache: Cache) -> tuple[Array, Cache]:
+    """Add one token [...] to each sequence, or none for -1, and give the logits [..., vocab] of the next."""
+    hidden, cache = advance(model, tokens[..., None], cache)
+    return checked_logits(model, hidden[..., 0, :], cache), cache
+
+
+def choose(sampler: Sampler, key: Array, logits: Array, lengths: Array, recent: Array | None = None) -> Array:
+    """The next token of each sequence, or -1 for NaN logits. `recent` [..., vocab] marks those to penalise.
+
+    A draw depends on the key, the sequence's place in the batch and its length, and on nothing else.
+    """
+
+    def draw(logits: Array, index: Array, length: Array, settings: Sampler) -> Array:
+        return settings.draw(logits, jax.random.fold_in(jax.random.fold_in(key, index), length))
+
+    lost = jnp.isnan(logits).any(-1)
+    if recent is not None:
+        lowered = jnp.where(logits > 0, logits / sampler.penalty, logits * sampler.penalty)
+        logits = jnp.where(recent, lowered, logits)
+    if sampler.suppressed is not None:
+        logits = jnp.where(with_rank(sampler.suppressed, logits.ndim), -jnp.inf, logits)
+    by_row = jax.tree.map(
+        lambda setting: jnp.broadcast_to(setting, lost.shape).ravel(), replace(sampler, suppressed=None)
+    )
+    rows = logits.reshape(lost.size, logits.shape[-1])
+    tokens = jax.vmap(draw)(rows, jnp.arange(lost.size, dtype=np.uint32), lengths.ravel(), by_row)
+    return jnp.where(lost, -1, tokens.reshape(lost.shape))
 
 
 def sample(
@@ -95,12 +126,14 @@ def sample(
     min_p: ArrayLike = 0.0,
     stop_ids: Iterable[int] | Array | int = (),
 ) -> Sample:
-    """Continue `prompts`: ids [..., seq], padded on the right with negative ones, or embeddings.
+    """Continue `prompts`: ids [..., seq], with negative ones as padding, or embeddings.
 
     It works under `jit` and `vmap`, where `max_tokens` and `top_k` must be static. `temp=0` is greedy.
     For gradients, give the tokens to `log_probs`.
     """
-    inputs, shape, counts = checked_inputs(model, prompts)
+    inputs = checked_inputs(prompts, model.config.width)
+    real = real_tokens(inputs)
+    shape, counts = real.shape, real.sum(-1) if isinstance(real, np.ndarray) else None
     if operator.index(max_tokens) < 0:
         raise ValueError(f"max_tokens must be at least 0, got {max_tokens}")
     if shape[-1] == 0 or (counts is not None and not counts.all()):
@@ -115,25 +148,27 @@ def sample(
         stop_ids if isinstance(stop_ids, Array | int | np.integer) else list(stop_ids), jnp.int32
     ).ravel()
     sampler = Sampler.of(temp, top_k, top_p, min_p)
-    return _sample(model, inputs, key, sampler, stops, max_tokens=int(max_tokens), mode=mode_of(model))
+    return _sample(model, inputs, key, sampler, stops, max_tokens=int(max_tokens))
 
 
-def _loop(
-    model: Model, inputs: Array, key: Array, sampler: Sampler, stops: Array, max_tokens: int, mode: Mode
+@functools.partial(jit_unless_hooked, static=["max_tokens"])
+def _sample(
+    model: Model, inputs: Array, key: Array, sampler: Sampler, stops: Array, max_tokens: int
 ) -> Sample:
-    *batch, seq = inputs.shape if inputs.dtype == jnp.int32 else inputs.shape[:-1]
+    real = jnp.asarray(real_tokens(inputs))
+    *batch, seq = real.shape
     shape = (*batch, max_tokens)
     out = Sample(jnp.full(shape, -1, jnp.int32), jnp.zeros(shape, jnp.float32), jnp.zeros(shape, bool))
     if max_tokens == 0:
         return out
 
-    def emit(step: Any, logits: Array, running: Array, out: Sample) -> tuple[Array, Sample]:
-        """The next input, which is padding for a sequence that has stopped, and `out` with one more token."""
-        token = jnp.where(running, sampler.draw(logits, jax.random.fold_in(key, step)), -1)
+    def emit(step: Any, running: Array, out: Sample, logits: Array, cache: Cache) -> Any:
+        """The loop's next state. Its input token is padding for a sequence that has stopped."""
+        token = jnp.where(running, choose(sampler, key, logits, cache.lengths), -1)
         chosen = jnp.take_along_axis(logits, token[..., None], -1)[..., 0]
         column = Sample(token, jnp.where(running, chosen - jax.nn.logsumexp(logits, -1), 0), running)
         out = jax.tree.map(lambda whole, new: whole.at[..., step].set(new), out, column)
-        return jnp.where(ops.eq(token[..., None], stops).any(-1), -1, token), out
+        return step + 1, jnp.where(ops.eq(token[..., None], stops).any(-1), -1, token), out, cache
 
     def unfinished(state: Any) -> Array:
         step, token, *_ = state
@@ -141,14 +176,13 @@ def _loop(
 
     def decode(state: Any) -> Any:
         step, token, out, cache = state
-        hidden, cache = advance(model, token[..., None], cache)
-        return step + 1, *emit(step, checked_logits(model, hidden[..., 0, :], cache), token >= 0, out), cache
+        return emit(step, token >= 0, out, *decode_step(model, token, cache))
 
-    hidden, cache = advance(model, inputs, model.init_cache(seq + max_tokens - 1, batch))
+    cache = model.init_cache(seq + max_tokens - 1, batch)
+    if model.config.long_rope:
+        cache = replace(cache, planned=real.sum(-1, dtype=jnp.int32) + max_tokens - 1)
+    hidden, cache = advance(model, inputs, cache)
     # A traced prompt that is all padding has no last token, and gives NaN.
-    last = jnp.where(cache.lengths > 0, cache.lengths - 1, seq)[..., None, None]
+    last = jnp.where(real.any(-1), seq - 1 - real[..., ::-1].argmax(-1), seq)[..., None, None]
     logits = checked_logits(model, jnp.take_along_axis(hidden, last, -2, mode="fill")[..., 0, :], cache)
-    return lax.while_loop(unfinished, decode, (1, *emit(0, logits, jnp.ones(batch, bool), out), cache))[2]
-
-
-_sample = jit_unless_hooked(_loop, "max_tokens", "mode")
+    return lax.while_loop(unfinished, decode, emit(0, jnp.ones(batch, bool), out, logits, cache))[2]

@@ -1,7 +1,21 @@
 """Text from tokens that arrive one at a time."""
 
 import codecs
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+
+
+class Generated(str):
+    """An answer with control tokens in it, which a chat template passes on as those tokens.
+
+    `controls` are the places where they start. Text that only spells one stays text, as in any message.
+    """
+
+    controls: frozenset[int]
+
+    def __new__(cls, text: str, controls: Iterable[int] = ()) -> "Generated":
+        own = super().__new__(cls, text)
+        own.controls = frozenset(controls)
+        return own
 
 
 class TextStream:

@@ -182,7 +182,8 @@ class Tokenizer:
         kind = self._vocabulary.types[token]
         if kind in (TokenType.NORMAL, TokenType.BYTE):
             return self._require_codec().to_bytes(token)
-        return utf8(tokens[token]) if special or kind == TokenType.USER_DEFINED else b""
+        is_shown = kind == TokenType.USER_DEFINED or (special and kind != TokenType.UNUSED)
+        return utf8(tokens[token]) if is_shown else b""
 
     def _require_codec(self) -> Codec:
         if self._codec is None:

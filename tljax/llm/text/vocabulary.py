@@ -10,6 +10,7 @@ from tljax.llm.files import ModelFile
 from tljax.llm.files.token_table import PHI3_KEEP_SPACE, PHI3_NAME, TokenType, looks_like_control
 from tljax.llm.text import roles
 from tljax.llm.text.pretokenizers import PRE_TOKENIZERS
+from tljax.llm.text.stream import Generated
 
 PREFIX = "tokenizer.ggml."
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
@@ -126,6 +127,8 @@ class Specials:
         """
 
         def marked(match: re.Match[str]) -> str:
+            if isinstance(text, Generated) and match.start() in text.controls:
+                return match[0]
             found = self._at(text, match.start(), control=True)
             bare = match[0] not in self._control_starts or (found is not None and found not in self._control)
             return match[0] if bare else SHIELD + match[0]

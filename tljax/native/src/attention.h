@@ -31,6 +31,15 @@ INLINE Floats exp_of_negative(Floats x) {
   return select(x < -87.f, Floats{}, series * Floats((Words(shifted) + 127) << 23));
 }
 
+// Replaces each score x by tanh(x * scale).
+inline void squash(float* scores, int64_t count, float scale) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Floats x = load_floats(scores + i) * scale, decay = exp_of_negative(select(x < 0.f, x, -x) * 2.f);
+    const Floats size = (1.f - decay) / (1.f + decay);
+    store(scores + i, select(x < 0.f, -size, size));
+  }
+}
+
 // Turns scores[hidden:visible] into unnormalised weights and the rest into zeros. Gives their sum.
 inline float exponentiate(float* scores, int64_t hidden, int64_t visible, int64_t padded, float scale) {
   std::fill(scores, scores + hidden, -INFINITY);
@@ -55,7 +64,7 @@ template <class Element>
 struct CachedAttention {
   AttentionShape shape;
   bool interleaved;                // whether rope pairs neighbours, or two halves
-  float scale;
+  float scale, softcap;            // a soft cap of 0 is none
   const float *q, *k, *v;          // [batch, length, heads or kv_heads, dim]; no k or v where the cache has them
   const float *cos, *sin;          // [batch, length, pairs]
   const int32_t *starts, *counts;  // [batch]: the first new position, and how many tokens are not padding
@@ -154,7 +163,9 @@ struct CachedAttention {
 
     float totals[R];
     for (int r = 0; r < R; ++r) {
-      totals[r] = exponentiate(scores + r * stride, hidden(r) - origin, visible(r) - origin, padded, scale);
+      float* own = scores + r * stride;
+      if (softcap > 0) squash(own, seen, scale / softcap);
+      totals[r] = exponentiate(own, hidden(r) - origin, visible(r) - origin, padded, softcap > 0 ? softcap : scale);
     }
 
     Strip* sums = reinterpret_cast<Strip*>(mixed);

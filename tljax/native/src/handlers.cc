@@ -135,7 +135,7 @@ bool holds(const Buffer& buffer, int64_t batch, std::initializer_list<int64_t> s
 // Without k and v the cache is only read.
 ffi::Error run_attention(Array q, const Array* k, const Array* v, Array cos, Array sin, Indices starts, Indices counts,
                          ffi::AnyBuffer keys, ffi::AnyBuffer values, Array out, bool interleaved, float scale,
-                         int64_t window) {
+                         int64_t window, float softcap) {
   const AttentionShape s{int64_t(starts.element_count()), size_from_end(q, 3),   size_from_end(q, 2),
                          size_from_end(values, 3),        size_from_end(q, 1),   size_from_end(cos, 1),
                          size_from_end(values, 2),        window};
@@ -159,7 +159,7 @@ ffi::Error run_attention(Array q, const Array* k, const Array* v, Array cos, Arr
   }
   const auto run = [&](auto element) {
     using Element = decltype(element);
-    CachedAttention<Element>{s, interleaved, scale, q.typed_data(), k ? k->typed_data() : nullptr,
+    CachedAttention<Element>{s, interleaved, scale, softcap, q.typed_data(), k ? k->typed_data() : nullptr,
                              v ? v->typed_data() : nullptr, cos.typed_data(), sin.typed_data(), starts.typed_data(),
                              counts.typed_data(), static_cast<Element*>(keys.untyped_data()),
                              static_cast<Element*>(values.untyped_data()), out.typed_data()}
@@ -171,13 +171,15 @@ ffi::Error run_attention(Array q, const Array* k, const Array* v, Array cos, Arr
 // The cache's operands are aliased to its results.
 ffi::Error attend(Array q, Array cos, Array sin, Indices starts, Indices counts, ffi::AnyBuffer, ffi::AnyBuffer, Array k,
                   Array v, ffi::Result<Array> out, ffi::Result<ffi::AnyBuffer> keys, ffi::Result<ffi::AnyBuffer> values,
-                  bool interleaved, float scale, int64_t window) {
-  return run_attention(q, &k, &v, cos, sin, starts, counts, *keys, *values, *out, interleaved, scale, window);
+                  bool interleaved, float scale, int64_t window, float softcap) {
+  return run_attention(q, &k, &v, cos, sin, starts, counts, *keys, *values, *out, interleaved, scale, window, softcap);
 }
 
 ffi::Error attend_shared(Array q, Array cos, Array sin, Indices starts, Indices counts, ffi::AnyBuffer keys,
-                         ffi::AnyBuffer values, ffi::Result<Array> out, bool interleaved, float scale, int64_t window) {
-  return run_attention(q, nullptr, nullptr, cos, sin, starts, counts, keys, values, *out, interleaved, scale, window);
+                         ffi::AnyBuffer values, ffi::Result<Array> out, bool interleaved, float scale, int64_t window,
+                         float softcap) {
+  return run_attention(q, nullptr, nullptr, cos, sin, starts, counts, keys, values, *out, interleaved, scale, window,
+                       softcap);
 }
 
 // The state's operand is aliased to its result.
@@ -298,11 +300,11 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_experts_backward, experts_backward,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_attend, attend,
                               attention_operands().Arg<Array>().Arg<Array>().Ret<Array>().Ret<ffi::AnyBuffer>()
                                   .Ret<ffi::AnyBuffer>().Attr<bool>("interleaved").Attr<float>("scale")
-                                  .Attr<int64_t>("window"));
+                                  .Attr<int64_t>("window").Attr<float>("softcap"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_attend_shared, attend_shared,
                               attention_operands().Ret<Array>().Attr<bool>("interleaved").Attr<float>("scale")
-                                  .Attr<int64_t>("window"));
+                                  .Attr<int64_t>("window").Attr<float>("softcap"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_delta_rule, delta_rule,
                               ffi::Ffi::Bind().Arg<Array>().Arg<Array>().Arg<Array>().Arg<Array>().Arg<Array>()

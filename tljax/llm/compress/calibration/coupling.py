@@ -5,6 +5,8 @@ Attention sees a key only along the queries, which keep to a few directions, and
 
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +16,8 @@ from jax import Array
 from tljax.llm.compress.calibration.layerwise import Flow, Layerwise, hook
 from tljax.llm.model.attention import Attention
 from tljax.llm.model.block import Block
-from tljax.llm.model.scope import Call, Inputs, Weights
+from tljax.llm.model.context import Context, Weights
+from tljax.llm.model.forward import run_block
 
 _TOKENS = 2048
 _DAMPING = 0.2
@@ -32,12 +35,14 @@ def couplings(run: Layerwise, layer: int, weights: Weights, flows: Sequence[Flow
     # Keys that later layers read too are seen along other queries.
     wanted = ["attn_q"] if mixer.is_source else ["attn_q", "attn_k", "attn_qkv"]
     sites = {f"blk.{layer}.{stem}.weight": f"{stem}.out" for stem in wanted if f"{stem}.weight" in weights}
-    call, found = Call(run.mode, frozenset([*sites.values(), "attn_out"])), []
+    found = []
     for batch in range(0, len(flows), max(run.batches.size // _TOKENS, 1)):
-        x, inputs = flows[batch].x, run.inputs(layer, weights, batch, flows[batch])
-        probe = np.random.default_rng(batch).standard_normal(x.shape, np.float32)
+        probe = np.random.default_rng(batch).standard_normal(flows[batch].x.shape, np.float32)
         probe[run.batches[batch] < 0] = 0
-        found.append(_curvatures(block, call, mixer.dim, x, inputs, probe))
+        ctx = run.context(layer, weights, batch, [*sites.values(), "attn_out"])
+        found.append(
+            run.through(layer, ctx, flows[batch], functools.partial(_curvatures, probe, mixer.dim))[1]
+        )
     return {name: np.sum([own[site] for own in found], 0) for name, site in sites.items()}
 
 
@@ -56,15 +61,13 @@ def turns(curvature: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.nd
         yield rows[:, first:end], rows[:, end:], carry.astype(np.float32)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _curvatures(
-    block: Block, call: Call, dim: int, x: Array, inputs: Inputs, probe: Array
-) -> dict[str, Array]:
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _curvatures(probe: Array, dim: int, block: Block, ctx: Context, x: Array, state: Any) -> Any:
     """The gradients along a random `probe` have the curvature as their second moment."""
 
     def run(nudges: dict[str, Array]) -> dict[str, Array]:
         hooks = {site: hook(site, jnp.add, nudge) for site, nudge in nudges.items()}
-        return block(call, x, inputs._replace(hooks=hooks), None)[2]
+        return run_block(block, replace(ctx, hooks=hooks), x, state)[2]
 
     nudges = {
         site: jnp.zeros_like(own) for site, own in jax.eval_shape(run, {}).items() if site != "attn_out"
@@ -74,4 +77,4 @@ def _curvatures(
         g = g.reshape(-1, g.shape[-1] // dim, dim)
         g *= (jnp.square(g).sum(-1, keepdims=True) + 1e-30) ** ((_TEMPERING - 1) / 2)
         found[site] = jnp.einsum("thi,thj->hij", g, g, precision="highest")
-    return found
+    return None, None, found

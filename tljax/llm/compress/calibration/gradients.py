@@ -5,6 +5,7 @@ The labels are drawn from the model's own predictions, so that squared gradients
 
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -17,9 +18,9 @@ from tljax.llm.compress.calibration.drawing import drawn
 from tljax.llm.compress.calibration.layerwise import Flow, Layerwise, by_token, hook
 from tljax.llm.compress.spool import Spool
 from tljax.llm.model.block import Block
-from tljax.llm.model.head import ROWS
-from tljax.llm.model.scope import Call, Inputs
-from tljax.llm.model.transformer import Model
+from tljax.llm.model.context import Context
+from tljax.llm.model.forward import Model, run_block
+from tljax.ops.label_scores import ROWS
 from tljax.quant import QTensor
 
 
@@ -44,7 +45,7 @@ def squared_gradients(
             flows[batch], _ = run.step(layer, weights, batch, flow)
         advance(1 / 3)
     # From here on a flow holds the gradients of the stream, and of the shared keys and values.
-    shared = [flow.shared for flow in flows]
+    states = [flow.states for flow in flows]
     flows, slopes = _through_head(run, flows)
     yield "token_embd.weight" if run.model.head is None else "output.weight", slopes
     for layer in reversed(range(run.config.layers)):
@@ -52,17 +53,15 @@ def squared_gradients(
         stems = tuple(name.removesuffix(".weight") for name, w in weights.items() if isinstance(w, QTensor))
         sites = [f"{stem}.{end}" for stem in stems for end in ("out", "experts", "in")]
         found = []
-        for batch, (g, g_shared) in enumerate(flows):
-            before = Flow(jnp.asarray(spool[layer, batch].astype(np.float32)), shared[batch])
-            inputs = run.inputs(layer, weights, batch, before)
-            g, g_read, *own = _backward(
-                block, Call(run.mode, frozenset(sites)), before.x, inputs, g, g_shared.get(layer)
-            )
-            if (source := block.mixer.source) is not None:
-                g_shared[source] = (
-                    jax.tree.map(jnp.add, g_shared[source], g_read) if source in g_shared else g_read
-                )
-            flows[batch] = Flow(jax.block_until_ready(g), g_shared)
+        for batch, (g, g_states) in enumerate(flows):
+            x, source = jnp.asarray(spool[layer, batch].astype(np.float32)), block.mixer.source
+            ctx = run.context(layer, weights, batch, sites)
+            ctx.shared = None if source is None else states[batch][source]
+            g, g_read, *own = _backward(block, ctx, x, g, g_states[layer])
+            if source is not None:
+                earlier = g_states[source]
+                g_states[source] = g_read if earlier is None else jax.tree.map(jnp.add, earlier, g_read)
+            flows[batch] = Flow(jax.block_until_ready(g), g_states)
             found.append(own)
         for stem in stems:
             yield f"blk.{layer}.{stem}.weight", _gathered(stem, found)
@@ -103,7 +102,7 @@ def _through_head(run: Layerwise, flows: list[Flow]) -> tuple[list[Flow], Slopes
     ]
     g, normed, by_row = zip(*found, strict=True)
     slopes = Slopes(scored.ravel().astype(np.float32), np.sum(by_row, 0)[None], by_token(normed), None)
-    return [Flow(own, {}) for own in g], slopes
+    return [Flow(own, [None] * run.config.layers) for own in g], slopes
 
 
 @jax.jit
@@ -126,18 +125,18 @@ def _head_backward(model: Model, x: Array, real: Array, key: Array) -> tuple[Arr
     return g.reshape(x.shape), ops.rms_norm(x, model.norm, model.config.norm_eps), by_row
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _backward(block: Block, call: Call, x: Array, inputs: Inputs, g: Array, g_state: Any) -> Any:
+@functools.partial(jax.jit, static_argnums=0)
+def _backward(block: Block, ctx: Context, x: Array, g: Array, g_state: Any) -> Any:
     """The gradients of x and of the keys and values that were read, both sums of squares, and the inputs."""
 
     def run(x: Array, shared: Any, nudges: dict[str, Array]) -> Any:
         hooks = {site: hook(site, jnp.add, nudge) for site, nudge in nudges.items()}
-        x, state, seen = block(call, x, inputs._replace(shared=shared, hooks=hooks), None)
+        x, state, seen = run_block(block, replace(ctx, shared=shared, hooks=hooks), x, None)
         return (x, None if g_state is None else state), seen
 
-    shapes = jax.eval_shape(run, x, inputs.shared, {})[1]
+    shapes = jax.eval_shape(run, x, ctx.shared, {})[1]
     nudges = {site: jnp.zeros_like(own) for site, own in shapes.items() if site.endswith(".out")}
-    _, pull_back, seen = jax.vjp(run, x, inputs.shared, nudges, has_aux=True)
+    _, pull_back, seen = jax.vjp(run, x, ctx.shared, nudges, has_aux=True)
     g, g_read, slopes = pull_back((g, g_state))
     by_token, by_row = {}, {}
     for site, slope in slopes.items():
@@ -147,6 +146,6 @@ def _backward(block: Block, call: Call, x: Array, inputs: Inputs, g: Array, g_st
             by_row[stem] = squares.sum(0, keepdims=True)
         else:
             by_row[stem] = jax.ops.segment_sum(
-                squares, experts.ravel(), inputs.weights[f"{stem}.weight"].shape[0]
+                squares, experts.ravel(), ctx.weights[f"{stem}.weight"].shape[0]
             )
     return g, g_read, by_token, by_row, {site: own for site, own in seen.items() if site not in slopes}

@@ -1,7 +1,6 @@
 """A model file that runs on fixed tokens with one layer in memory."""
 
 import copy
-import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -15,16 +14,16 @@ from tljax.llm.files.loading import read_model, read_weights
 from tljax.llm.files.values import first_not_finite
 from tljax.llm.model.block import Block
 from tljax.llm.model.config import Config
-from tljax.llm.model.forward import mode_of, per_layer_embeddings, ropes_of, start_at
+from tljax.llm.model.context import Context, Weights
+from tljax.llm.model.forward import embed_and_place, run_block, run_layers
 from tljax.llm.model.hooks import Hook, Hooks
-from tljax.llm.model.scope import Call, Inputs, Span, Weights
 
 
 class Flow(NamedTuple):
     """One batch between two layers."""
 
     x: Array
-    shared: dict[int, Any]  # keys and values that later layers read, by their layer
+    states: list[Any]  # by layer, any keys and values that later layers read
 
 
 @dataclass
@@ -39,39 +38,34 @@ class Layerwise:
     def __post_init__(self) -> None:
         outer = {name: tensor for name, tensor in self.file.tensors.items() if not name.startswith("blk.")}
         self.model = read_model(replace(self.file, tensors=outer), self.config, self.activations)
-        self.mode, self.real = mode_of(self.model), self.batches.ravel() >= 0
-        length = self.batches.shape[-1]
-        positions = np.arange(length, dtype=np.int32)
-        self._span = Span(jax.device_put(np.broadcast_to(positions, self.batches.shape[1:])))
-        start = start_at(self.model, self.model.norm, None, self._span, positions, length)
-        self._rotations: dict[Any, Any] = dict(zip(ropes_of(self.model), start.rotations, strict=True))
-        self._embeddings = [
-            per_layer_embeddings(self.model, self.model.embed(ids), ids)
-            if self.config.per_layer_width
-            else None
-            for ids in jax.device_put(list(self.batches))
-        ]
+        self.real = self.batches.ravel() >= 0
+        self._contexts = [embed_and_place(self.model, ids)[2] for ids in self.batches]
 
     def with_activations(self, activations: str) -> "Layerwise":
         other = copy.copy(self)
-        other.mode = self.mode._replace(activations=activations)
+        other.activations = activations
         return other
 
     def embedded(self) -> list[Flow]:
-        return [Flow(self.model.embed(ids), {}) for ids in self.batches]
+        return [Flow(self.model.embed(ids), [None] * self.config.layers) for ids in self.batches]
 
     def read(self, layer: int) -> dict[str, Any]:
         """A layer's weights, by their names within it."""
         tensors = {name: t for name, t in self.file.tensors.items() if name.startswith(f"blk.{layer}.")}
         return {name.split(".", 2)[2]: w for name, w in read_weights(tensors, self.config).items()}
 
-    def inputs(
-        self, layer: int, weights: Weights, batch: int, flow: Flow, hooks: Hooks | None = None
-    ) -> Inputs:
-        mixer, embeddings = self.config.blocks[layer].mixer, self._embeddings[batch]
-        shared = None if mixer.source is None else flow.shared[mixer.source]
-        rotation, embedding = self._rotations.get(mixer.rope), embeddings[layer] if embeddings else None
-        return Inputs(weights, {}, hooks or {}, self._span, rotation, shared, embedding)
+    def context(self, layer: int, weights: Weights, batch: int, sites: Iterable[str] = ()) -> Context:
+        """Padding is computed like any token, so that all batches share a program."""
+        own = self._contexts[batch][layer]
+        return replace(
+            own, weights=weights, activations=self.activations, recorded=frozenset(sites), counts=None
+        )
+
+    def through(self, layer: int, ctx: Context, flow: Flow, run: Any) -> tuple[Flow, dict[str, Array]]:
+        """A batch after the layer, which `run` computes as `run_block` does, and the recorded sites."""
+        states = list(flow.states)
+        x, seen = run_layers(self.config.blocks, {layer: ctx}, flow.x, states, run)
+        return Flow(x, states), seen[layer]
 
     def step(
         self,
@@ -81,27 +75,17 @@ class Layerwise:
         flow: Flow,
         sites: Iterable[str] = (),
         hooks: Hooks | None = None,
+        only_sites: bool = False,
     ) -> tuple[Flow, dict[str, Array]]:
-        """A batch after the layer, and the activations at `sites`."""
-        inputs = self.inputs(layer, weights, batch, flow, hooks)
-        x, state, seen = _run(self.config.blocks[layer], Call(self.mode, frozenset(sites)), flow.x, inputs)
-        if not np.isfinite(x).all():
+        """With `only_sites`, nothing after the sites is computed, and the flow stays as it is."""
+        ctx = replace(self.context(layer, weights, batch, sites), hooks=hooks or {})
+        if only_sites:
+            return flow, self.through(layer, ctx, flow, _sites_only)[1]
+        flow, seen = self.through(layer, ctx, flow, _whole)
+        if not np.isfinite(flow.x).all():
             cause = f"{name} holds" if (name := first_not_finite(self.file)) else f"layer {layer} gives"
             raise ValueError(f"{self.file.path} cannot be calibrated: {cause} NaN or infinity")
-        return Flow(x, flow.shared if state is None else flow.shared | {layer: state}), seen
-
-    def peek(
-        self,
-        layer: int,
-        weights: Weights,
-        batch: int,
-        flow: Flow,
-        sites: Iterable[str],
-        hooks: Hooks | None = None,
-    ) -> dict[str, Array]:
-        """The activations at `sites`, computing nothing after them."""
-        inputs = self.inputs(layer, weights, batch, flow, hooks)
-        return _sites_only(self.config.blocks[layer], Call(self.mode, frozenset(sites)), flow.x, inputs)
+        return flow, seen
 
     def last_states(self) -> np.ndarray:
         """The last layer's output [tokens, width], without the padding."""
@@ -117,15 +101,14 @@ class Layerwise:
         Those in one list have one input, and either all or none of them are stacks of experts.
         """
         stems = [name.removesuffix(".weight") for name in weights if name.endswith(".weight")]
-        call = Call(self.mode, frozenset(f"{stem}.in" for stem in stems))
         found: dict[tuple[int, int], list[str]] = {}
 
-        def trace(x: Array, inputs: Inputs) -> None:
-            for site, value in self.config.blocks[layer](call, x, inputs, None)[2].items():
+        def trace(ctx: Context, flow: Flow) -> None:
+            for site, value in self.through(layer, ctx, flow, run_block)[1].items():
                 stem = site.removesuffix(".in")
                 found.setdefault((id(value), len(weights[f"{stem}.weight"].shape)), []).append(stem)
 
-        jax.eval_shape(trace, flow.x, self.inputs(layer, weights, 0, flow))
+        jax.eval_shape(trace, self.context(layer, weights, 0, [f"{stem}.in" for stem in stems]), flow)
         return list(found.values())
 
 
@@ -139,11 +122,8 @@ def hook(site: str, function: Any, value: Array) -> tuple[Hook]:
     return (Hook(jax.tree_util.Partial(function, value), site, False),)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _run(block: Block, call: Call, x: Array, inputs: Inputs) -> tuple[Array, Any, dict[str, Array]]:
-    return block(call, x, inputs, None)
+def _recorded(block: Block, ctx: Context, x: Array, state: Any) -> tuple[None, None, dict[str, Array]]:
+    return None, None, run_block(block, ctx, x, state)[2]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _sites_only(block: Block, call: Call, x: Array, inputs: Inputs) -> dict[str, Array]:
-    return block(call, x, inputs, None)[2]
+_whole, _sites_only = (jax.jit(run, static_argnums=0) for run in (run_block, _recorded))

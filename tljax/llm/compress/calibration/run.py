@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 
 from tljax._extras import require
-from tljax.llm.comparison import Comparison, compare_states
 from tljax.llm.compress.calibration import tokens
 from tljax.llm.compress.calibration.costs import type_costs
 from tljax.llm.compress.calibration.gradients import squared_gradients
@@ -21,9 +20,9 @@ from tljax.llm.compress.spool import Spool, spool_in
 from tljax.llm.compress.writing import converted
 from tljax.llm.data.fields import Columns
 from tljax.llm.data.sources import Source
+from tljax.llm.evaluation import Comparison, compare_states
 from tljax.llm.files import ModelFile, Tensor
-from tljax.llm.model.config import Config
-from tljax.llm.model.tensors import model_slots
+from tljax.llm.model.config import Config, model_slots
 from tljax.llm.text import Tokenizer
 from tljax.quant.formats import FORMATS
 from tljax.quant.matmul import fastest_activations

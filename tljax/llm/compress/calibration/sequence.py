@@ -86,7 +86,9 @@ class _Layer:
         site, added = f"{stem}.in", _WRITERS.get(stem)
         sites = [site, f"{stem}.experts", *([added] if added else [])]
         found = [
-            self._run.peek(self._index, self._weights, batch, flow, sites, self._given[batch])
+            self._run.step(
+                self._index, self._weights, batch, flow, sites, self._given[batch], only_sites=True
+            )[1]
             for batch, flow in enumerate(self._flows)
         ]
         for given, own in zip(self._given, found, strict=True):

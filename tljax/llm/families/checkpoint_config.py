@@ -1,6 +1,10 @@
-"""A checkpoint's rope settings as GGUF keys and tensors."""
+"""A checkpoint's config.json as GGUF keys, for the groups of settings that several families have.
+
+A `config` here is config.json, with the same typed look-ups as a GGUF's metadata.
+"""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,6 +12,9 @@ import numpy as np
 from tljax.llm.files.model_file import ModelFile, shown
 from tljax.llm.model.rope import yarn_magnitude
 
+Written = dict[str, Any]  # GGUF keys, without the architecture's prefix
+
+_MOST_HEAD_DIM = _MOST_LAYERS = 1 << 16
 _LONG_KEYS = {"factor", "attention_factor", "short_factor", "long_factor"}
 _YARN_KEYS = {"factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"}
 _YARN_KEYS |= {"attn_factor"}  # DeepSeek's Qwen 3 has it, and both transformers and llama.cpp ignore it.
@@ -122,3 +129,76 @@ class RopeSettings:
         if not isinstance(values, list) or not all(type(value) in (int, float) for value in values):
             raise ValueError(f"{self.given.path}: the rope setting {key} should be a list of numbers")
         return np.array(values, float)
+
+
+def sizes(config: ModelFile, rope: RopeSettings) -> Written:
+    """What every family has."""
+    if (layers := config.setting("num_hidden_layers", int)) > _MOST_LAYERS:
+        raise ValueError(f"{config.path} claims {layers:,} layers, over the limit of {_MOST_LAYERS:,}")
+    width, heads = config.setting("hidden_size", int), config.setting("num_attention_heads", int)
+    head_dim = checked_head_dim(config, config.setting("head_dim", int, width // max(heads, 1)))
+    keys: Written = {
+        "block_count": layers,
+        "context_length": rope.context,
+        "embedding_length": width,
+        "feed_forward_length": config.setting(
+            "intermediate_size", int, config.metadata.get("moe_intermediate_size")
+        ),
+        "vocab_size": config.setting("vocab_size", int),
+        "attention.head_count": heads,
+        "attention.head_count_kv": config.setting("num_key_value_heads", int, heads),
+        "attention.key_length": head_dim,
+        "attention.value_length": head_dim,
+        "attention.layer_norm_rms_epsilon": config.setting("rms_norm_eps", float, 1e-6),
+    }
+    return keys | rope.keys(head_dim)
+
+
+def checked_head_dim(config: ModelFile, head_dim: int) -> int:
+    if not 0 < head_dim <= _MOST_HEAD_DIM:
+        raise ValueError(f"{config.path}: the head size should be from 1 to {_MOST_HEAD_DIM}, got {head_dim}")
+    return head_dim
+
+
+def layers_of_type(config: ModelFile, wanted: str, usual: Callable[[int], bool]) -> np.ndarray:
+    layers = config.setting("num_hidden_layers", int)
+    types = config.metadata.get("layer_types")
+    if types is None:
+        return np.array([usual(index) for index in range(layers)], bool)
+    if not isinstance(types, list) or len(types) != layers:
+        raise ValueError(f"{config.path}: layer_types should name the type of each of {layers} layers")
+    if others := [kind for kind in types if kind not in (wanted, "full_attention")]:
+        raise ValueError(f"{config.path}: the layer type {shown(others[0])} is not supported")
+    return np.array([kind == wanted for kind in types], bool)
+
+
+def all_but_every(config: ModelFile, key: str, period: int) -> Callable[[int], bool]:
+    period = max(config.setting(key, int, period), 1)
+    return lambda index: (index + 1) % period > 0
+
+
+def window(config: ModelFile, rope: RopeSettings) -> Written:
+    size = config.setting("sliding_window", int, rope.context)
+    return {"attention.sliding_window": size} if size < rope.context else {}
+
+
+def optional_window(config: ModelFile, rope: RopeSettings, first: int | None = None) -> Written:
+    """A window that config.json switches on, from the layer `first` or from the one that it names."""
+    if not config.setting("use_sliding_window", bool, False) or not window(config, rope):
+        return {}
+    start = config.setting("max_window_layers", int, 28) if first is None else first
+    slides = layers_of_type(config, "sliding_attention", lambda index: index >= start)
+    return window(config, rope) | {"attention.sliding_window_pattern": slides}
+
+
+def experts(config: ModelFile) -> Written:
+    def either(name: str, other: str) -> int:
+        return config.setting(name if name in config.metadata else other, int)
+
+    keys = {
+        "expert_count": either("num_local_experts", "num_experts"),
+        "expert_used_count": either("top_k_experts", "num_experts_per_tok"),
+        "expert_feed_forward_length": either("moe_intermediate_size", "intermediate_size"),
+    }
+    shared = config.setting("shared_expert_intermediate_size", int, 0)
+    return keys | {"expert_shared_feed_forward_length": shared} if shared else keys

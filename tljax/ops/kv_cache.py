@@ -1,4 +1,4 @@
-"""One layer's keys and values, and attention against them.
+"""One layer's cached keys and values: their layout, attention against them, and the sizes that suit them.
 
 Position p lies in slot `p % slots`. Only a sliding layer has fewer slots than the cache has positions.
 """
@@ -8,15 +8,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
-from tljax.llm.model.rope import Rotation, rotate
-from tljax.llm.model.scope import Scope
-from tljax.llm.model.sequence_attention import Watch, masked_attention
 from tljax.native import calls, library
 from tljax.native.calls import PAGE
 from tljax.ops._lowering import with_cpu_lowering
+from tljax.ops._rows import is_native
+from tljax.ops.causal_attention import Watch, masked_attention
+from tljax.ops.rotary import Rotation, rotate
+
+# Tokens that each matrix should meet in a chunk of a prompt: enough to hide the unpacking of weights.
+_CHUNK_ROWS, _MOST_CHUNK_ROWS = 128, 256
 
 
 class KVCache(NamedTuple):
@@ -26,42 +29,70 @@ class KVCache(NamedTuple):
     values: Any  # [..., kv_heads, slots, dim padded to a multiple of PAGE]
 
 
-class Settings(NamedTuple):
-    interleaved: bool
-    scale: float
-    window: int
-
-
-def slack(window: int) -> int:
-    """The slots that a sliding layer has beyond its window. That many tokens can be written at once."""
-    return min(max(window // 128 * PAGE, 64), 256)
-
-
 def types(
     batch_shape: tuple[int, ...], heads: int, dim: int, capacity: int, window: int, dtype: DTypeLike
 ) -> KVCache:
-    pages = -(-(min(capacity, window + slack(window)) if window else capacity) // PAGE)
+    pages = -(-(min(capacity, window + _slack(window)) if window else capacity) // PAGE)
     shapes = (heads, pages, dim, PAGE), (heads, pages * PAGE, -(-dim // PAGE) * PAGE)
     return KVCache(*(jax.ShapeDtypeStruct((*batch_shape, *shape), dtype) for shape in shapes))
 
 
-def attend(
-    scope: Scope,
-    how: Settings,
+def zeros(kinds: Sequence[jax.ShapeDtypeStruct]) -> list[Array]:
+    """Arrays of zeros, which on a CPU take memory only as they are written."""
+
+    def plain() -> list[Array]:
+        arrays = {kind: jnp.zeros(kind.shape, kind.dtype) for kind in dict.fromkeys(kinds)}
+        return [arrays[kind] for kind in kinds]
+
+    if not library.wanted():
+        return plain()
+    return lax.platform_dependent(cpu=lambda: calls.lazy_zeros(kinds), default=plain)
+
+
+def first_capacity(device: Any, watched: bool) -> int:
+    """For a cache that can grow. The native kernel reads only what is filled, and XLA reads all of it."""
+    return 8192 if device.platform == "cpu" and library.wanted() and not watched else 512
+
+
+def chunk_size(sequences: int, share: float) -> int:
+    """How many tokens of each prompt to read at once, where a matrix meets this `share` of the tokens."""
+    return min(int(_CHUNK_ROWS / share), max(_MOST_CHUNK_ROWS // sequences, 16))
+
+
+def most_at_once(window: int, capacity: int) -> int | None:
+    """The most tokens that one call may write, or None if the layer never reuses a slot."""
+    return _slack(window) if window and capacity > window + _slack(window) else None
+
+
+def _slack(window: int) -> int:
+    """The slots that a sliding layer has beyond its window."""
+    return min(max(window // 128 * PAGE, 64), 256)
+
+
+def cached_attention(
     q: Array,
     new: Sequence[Array],
-    rotation: Rotation,
     cache: KVCache,
-    watch: Watch,
+    rotation: Rotation,
+    starts: Array,
+    counts: Array,
+    *,
+    capacity: int,
+    watch: Watch = None,
+    **settings: Any,
 ) -> tuple[Array, KVCache | None]:
-    """Write any `new` k and v, and attend. Padding writes nothing and gives zeros."""
-    operands: Any = (q, *rotation, scope.span.starts, scope.span.counts, *cache, *new)
+    """Apply rope, write any `new` k and v from the positions `starts` on, and attend causally.
+
+    Tokens past `counts` are padding, which writes nothing and gives zeros. The `settings` are `interleaved`,
+    `scale`, `window` and `softcap`. The cache comes back only if something was written.
+    """
+    operands: Any = (q, *rotation, starts, counts, *cache, *new)
     if watch:
-        mixed, *updated = _in_xla(*operands, **how._asdict(), watch=watch, capacity=scope.call.capacity)
-    elif scope.call.mode.kernel != "xla" and library.available() and q.dtype == jnp.float32 and q.size:
-        mixed, *updated = (_write_and_attend if new else _attend)(*operands, **how._asdict())
+        mixed, *updated = _in_xla(*operands, **settings, watch=watch, capacity=capacity)
+    elif is_native(q):
+        mixed, *updated = (_write_and_attend if new else _attend)(*operands, **settings)
     else:
-        mixed, *updated = _in_xla(*operands, **how._asdict())
+        mixed, *updated = _in_xla(*operands, **settings)
     return mixed, KVCache(*updated) if new else None
 
 
@@ -70,6 +101,7 @@ def _in_xla(
     interleaved: bool,
     scale: float,
     window: int,
+    softcap: float | None,
     watch: Watch = None,
     capacity: int | None = None,
 ) -> list[Array]:
@@ -97,7 +129,8 @@ def _in_xla(
     visible = (back >= 0) & (held >= 0)[..., None, :] & (positions < ends)[..., None]
     visible = visible & (back < window) if window else visible
     q = rotate(q, (cos, sin), interleaved)
-    mixed = masked_attention(q, k.astype(q.dtype), v.astype(q.dtype), visible[..., None, :, :], scale, watch)
+    k, v, visible = k.astype(q.dtype), v.astype(q.dtype), visible[..., None, :, :]
+    mixed = masked_attention(q, k, v, visible, scale, softcap, watch)
     return [mixed, keys, values] if new else [mixed]
 
 

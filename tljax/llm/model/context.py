@@ -1,0 +1,144 @@
+"""What the parts of a layer compute with: its weights, adapters and hooks, and where the tokens lie."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from tljax import ops
+from tljax.llm.model.adapter import LowRank
+from tljax.llm.model.hooks import Hooks, apply_hooks
+from tljax.llm.model.padding import as_given, packed
+from tljax.ops._rows import skip_padding
+from tljax.ops.low_rank import add_low_rank
+from tljax.ops.norms import rms_norm_by_row
+from tljax.ops.recomputation import kept
+from tljax.ops.rotary import Rotation
+from tljax.quant import QTensor
+from tljax.quant.dense import take_rows
+from tljax.quant.matmul import qmatmul_each
+
+# Tensors by their GGUF names within the layer: "attn_q.weight", "attn_q.bias". "attn_q" is their stem.
+Weights = Mapping[str, Any]
+# The updates of all adapters, by the stem of their weight.
+Updates = Mapping[str, tuple[LowRank, ...]]
+# Each matrix that a file may hold in place of several, with their stems and rows in order.
+Fusions = dict[str, dict[str, int]]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(eq=False)
+class Context:
+    """One layer's share of a forward pass. The embedding and the head have one too."""
+
+    weights: Weights
+    updates: Updates
+    activations: str = field(metadata={"static": True})
+    eps: float = field(metadata={"static": True})
+    hooks: Hooks = field(default_factory=dict)
+    recorded: frozenset[str] = field(default=frozenset(), metadata={"static": True})
+
+    positions: Any = None  # [..., seq]
+    counts: Any = None  # [...], of the tokens that are not padding, which come first; None if all are
+    order: Any = None  # [..., seq], where each token was given, if padding had to be moved
+    starts: Any = None  # [...], of the tokens in the cache before these
+    capacity: int | None = field(default=None, metadata={"static": True})  # None without a cache
+
+    rotation: Rotation | None = None
+    shared: Any = None  # the keys and values of an earlier layer, for one that has none of its own
+    embedding: Array | None = None  # the tokens' embeddings for this layer alone
+
+    def __post_init__(self) -> None:
+        self.seen: dict[str, Array] = {}
+
+    def linear(
+        self, x: Array, *stems: str, fusions: Fusions | None = None, experts: Array | None = None
+    ) -> list[Array]:
+        """x [..., k] through each named matrix, with its adapters and bias, in one kernel call.
+
+        With `experts` [..., used] the matrices are stacks, and each gives [..., used, n]. For calibration,
+        each stored matrix has the unlisted sites STEM.in, STEM.experts and STEM.out.
+        """
+        fusions = fusions or {}
+        wholes = {stem: whole for whole, parts in fusions.items() for stem in parts if not self.has(stem)}
+        matrices = {own: self.weights[f"{own}.weight"] for own in (wholes.get(stem, stem) for stem in stems)}
+        if self.counts is not None and experts is not None:
+            experts = skip_padding(experts, self.real, -1)
+        elif self.counts is not None and self.positions.shape[-1] > 1:
+            x = skip_padding(x, self.real)
+        for stem in matrices:
+            x = self.site(f"{stem}.in", x)
+            experts = None if experts is None else self.site(f"{stem}.experts", experts)
+
+        quantized = {stem: w for stem, w in matrices.items() if isinstance(w, QTensor)}
+        products = (
+            qmatmul_each(x, [*quantized.values()], self.activations, experts=experts) if quantized else []
+        )
+        results = dict(zip(quantized, products, strict=True))
+        for stem, w in matrices.items():
+            y = results[stem] if stem in quantized else _dense(x, w, experts)
+            for update in self.updates.get(stem, ()):
+                y = _updated(y, x, update, experts)
+            y = kept(y) if stem in quantized else y
+            if (bias := self.weights.get(f"{stem}.bias")) is not None:
+                y = ops.add(y, bias)
+            if (scales := self.weights.get(f"{stem}.scale")) is not None and experts is not None:
+                y *= ops.embedding(scales[:, None], experts)
+            results[stem] = self.site(f"{stem}.out", y)
+
+        for whole in {wholes[stem] for stem in stems if stem in wholes}:
+            ends = np.cumsum(list(fusions[whole].values()))
+            results |= zip(fusions[whole], jnp.split(results[whole], ends[:-1], -1), strict=True)
+        return [results[stem] for stem in stems]
+
+    def look_up(self, ids: Array, stem: str) -> Array:
+        """Rows of an embedding, with its adapters. An id outside it gives zeros."""
+        table = self.weights[f"{stem}.weight"]
+        x = take_rows(table, ids) if isinstance(table, QTensor) else ops.embedding(table, ids)
+        for update in self.updates.get(stem, ()):
+            x += ops.matmul(ops.embedding(update.a.T, ids) * update.scale, update.b.T)
+        return x.astype(jnp.float32)
+
+    def norm(self, x: Array, stem: str | None) -> Array:
+        """RMS norm, with no weight for None."""
+        return rms_norm_by_row(x, self.weights[f"{stem}.weight"] if stem else None, self.eps)
+
+    def site(self, name: str, value: Array, token_axes: tuple[int, ...] | None = None) -> Array:
+        """`value` after the site's hooks, which is also what is recorded. Both see the tokens as given."""
+        if not self.watches(name):
+            return value
+        hooks, order = self.hooks.get(name, ()), self.order
+        shown = apply_hooks(hooks, as_given(value, order, token_axes), as_given(self.positions, order))
+        if name in self.recorded:
+            self.seen[name] = shown
+        return packed(shown, order, token_axes) if hooks else value
+
+    def watches(self, site: str) -> bool:
+        return site in self.hooks or site in self.recorded
+
+    def has(self, stem: str) -> bool:
+        return f"{stem}.weight" in self.weights
+
+    @property
+    def real(self) -> Array:
+        """Which tokens [..., seq] are not padding."""
+        return self.positions < (self.counts if self.starts is None else self.starts + self.counts)[..., None]
+
+
+def _dense(x: Array, w: Array, experts: Array | None) -> Array:
+    """A dense stack multiplies by every expert, since gathering would copy a matrix for each token."""
+    if experts is None:
+        return ops.matmul(x, w.T)
+    return jax.nn.one_hot(experts, len(w)) @ jnp.einsum("...k,enk->...en", x, w)
+
+
+def _updated(y: Array, x: Array, update: LowRank, experts: Array | None) -> Array:
+    if experts is None:
+        return add_low_rank(y, x, update.a, update.b, update.scale)
+    narrow = _dense(x, update.a, experts) * update.scale
+    spread = jax.nn.one_hot(experts, len(update.a))[..., None] * narrow[..., None, :]
+    return y + jnp.einsum("...er,enr->...n", spread, update.b)
