@@ -83,7 +83,7 @@ BAD_SETTINGS = {
     "rope scaling 'longrope'": {"rope.scaling.type": "longrope"},
     "rope scaling factor -1": {"rope.scaling.factor": -1.0},
     "yarn_truncate' = False": {"rope.scaling.yarn_truncate": False},
-    "expert_count' = 8": {"expert_count": 8},
+    "lacks the setting llama.expert_used_count": {"expert_count": 8},
     "causal' = False": {"attention.causal": False},
     "pooling_type' = 3": {"pooling_type": 3},
     "'llama.final_logit_softcapping' = 30": {"final_logit_softcapping": 30.0},

@@ -98,6 +98,11 @@ TIED, NESTED = {"tie_word_embeddings": True}, "beside a vision tower"
 # The model type, and the settings of the narrow model and of the wide one. NESTED names the outer type.
 ROWS = {
     "llama": ("llama", {"attention_bias": True}, TIED | rope("yarn", **YARN)),
+    "llama with experts": (
+        "mixtral",
+        {"num_local_experts": 4, "num_experts_per_tok": 2},
+        {"num_local_experts": 8, "num_experts_per_tok": 2},
+    ),
     "qwen2": ("qwen2", TIED, {}),
     "qwen3": ("qwen3", {"head_dim": 32} | rope("yarn", **YARN), {"head_dim": 16}),
     "qwen3vl": (

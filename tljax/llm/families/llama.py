@@ -1,4 +1,4 @@
-"""Llama, and the models that differ from it in a detail: Mistral, Mistral 3 and SmolLM3."""
+"""Llama, and the models that differ from it in a detail: Mistral, Mixtral, Mistral 3 and SmolLM3."""
 
 from dataclasses import replace
 
@@ -13,14 +13,23 @@ from tljax.llm.model.config import Config
 
 class Llama(Family):
     architecture = "llama"
-    model_types = {"llama": {}, "mistral": {}}
+    model_types = {"llama": {}, "mistral": {}, "mixtral": {"rope_theta": 1e6, "rms_norm_eps": 1e-5}}
     rope_interleaved = True
+    tensor_names = {
+        "block_sparse_moe.gate.weight": "ffn_gate_inp.weight",
+        "block_sparse_moe.experts.w1.weight": "ffn_gate_exps.weight",
+        "block_sparse_moe.experts.w2.weight": "ffn_down_exps.weight",
+        "block_sparse_moe.experts.w3.weight": "ffn_up_exps.weight",
+    }
 
     def read_keys(self, keys: Keys, config: Config) -> Changes:
-        return gguf_keys.window(keys, config) | gguf_keys.rope_factors(keys, config)
+        changes = gguf_keys.window(keys, config) | gguf_keys.rope_factors(keys, config)
+        return changes | gguf_keys.experts(keys, config)
 
     def write_keys(self, config: ModelFile, rope: RopeSettings) -> Written:
-        return {} if config.metadata["model_type"] == "llama" else checkpoint_config.window(config, rope)
+        model_type = config.metadata["model_type"]
+        keys = {} if model_type == "llama" else checkpoint_config.window(config, rope)
+        return keys | checkpoint_config.experts(config) if model_type == "mixtral" else keys
 
     def standardized(self, file: ModelFile) -> ModelFile:
         """Ollama has its own key for the head size, and gives width / heads as rope's size."""
