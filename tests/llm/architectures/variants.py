@@ -83,6 +83,7 @@ MISTRAL3 = YARN | {
     "beta_fast": 8.0,
     "beta_slow": 1.0,
 }
+GEMMA2 = {"head_dim": 32, "query_pre_attn_scalar": 32}
 GEMMA3_ROPE = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
     "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
@@ -122,6 +123,12 @@ ROWS = {
         delta_net(4, 8, 32)
         | experts(4, 3, 256)
         | {"shared_expert_intermediate_size": 256, NESTED: "qwen3_5_moe"},
+    ),
+    # The first has caps that are low enough to matter.
+    "gemma2": (
+        "gemma2",
+        GEMMA2 | {"sliding_window": 20, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0},
+        GEMMA2 | {"sliding_window": 48, "num_hidden_layers": 3},
     ),
     "gemma3": (
         "gemma3_text",

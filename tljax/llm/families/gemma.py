@@ -1,4 +1,4 @@
-"""Gemma: sliding windows in most layers, a norm after each half of a layer, and GELU."""
+"""Gemma 2 to 4: sliding windows in most layers, a norm after each half of a layer, and GELU."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -70,6 +70,56 @@ class Gemma(Family):
             # Without the key, llama.cpp caps Gemma 4's logits at 30.
             "final_logit_softcapping": config.setting("final_logit_softcapping", float, 0.0),
         }
+
+
+@dataclass(frozen=True)
+class Gemma2(Gemma):
+    """Every other layer slides, with the same rope as the rest, and attention's scores have a soft cap."""
+
+    attention_softcap: float = 50.0
+
+    architecture = "gemma2"
+    model_types = {
+        "gemma2": _DEFAULTS
+        | {
+            "max_position_embeddings": 8192,
+            "rope_theta": 1e4,
+            "sliding_window": 4096,
+            "query_pre_attn_scalar": 256,
+        }
+    }
+    supported = {**Gemma.supported, "attn_logit_softcapping": None, "tie_word_embeddings": (True,)}
+
+    def attention(self, config: Config, index: int) -> Attention:
+        return replace(super().attention(config, index), head_norms=False, softcap=self.attention_softcap)
+
+    def read_keys(self, keys: Keys, config: Config) -> Changes:
+        if keys.get("rope.freq_base_swa", float, config.rope_base) != config.rope_base:
+            raise keys.refuse("another rope.freq_base_swa than rope.freq_base")
+        return {
+            "family": replace(self, attention_softcap=keys.positive("attn_logit_softcapping", float, 50.0)),
+            "window": gguf_keys.sliding(keys, config, period=2, size=4096),
+            "embedding_scale": config.width**0.5,
+            "attention_scale": _query_size(config, 46) ** -0.5,
+            "logit_softcap": keys.positive("final_logit_softcapping", float, 30.0),
+        }
+
+    def write_keys(self, config: ModelFile, rope: RopeSettings) -> Written:
+        slides = checkpoint_config.layers_of_type(config, "sliding_attention", lambda index: index % 2 == 0)
+        return {
+            "attention.sliding_window": config.setting("sliding_window", int),
+            "attention.sliding_window_pattern": slides,
+            **{
+                key: config.setting(key, float)
+                for key in ("attn_logit_softcapping", "final_logit_softcapping")
+            },
+        }
+
+    def convert(self, stem: str, tensor: Tensor, model: Config, config: ModelFile) -> Tensor:
+        """transformers adds 1 to a norm's weights."""
+        if (own := config.setting("query_pre_attn_scalar", float, size := _query_size(model, 46))) != size:
+            raise ValueError(f"query_pre_attn_scalar = {own:g} is not supported, since a GGUF cannot hold it")
+        return mapped(tensor, lambda w: w + 1) if stem.endswith("norm") else tensor
 
 
 class Gemma3(Gemma):
