@@ -172,9 +172,9 @@ class PeftFolder:
         changes += [f"trains rows of {shown(name)} (trainable_token_indices)" for name in self._token_rows]
         for name, tensor in self._saved.items():
             # PEFT saves the frozen table beside an update to the embedding or the head.
-            own = FAMILIES[config.architecture].gguf_name(without_prefix(name))
+            own = _gguf_name(name, config)
             is_table = own in (EMBEDDING, HEAD)
-            if not is_table or not differs_by_rounding(tensor, base.get(str(own), base[EMBEDDING])):
+            if not is_table or not differs_by_rounding(tensor, base.get(own, base[EMBEDDING])):
                 changes.append(f"replaces {shown(name)} (by modules_to_save, bias or a saved embedding)")
         if changes:
             raise self._error(f"the adapter {changes[0]}, which plain LoRA cannot hold{_USE_MERGE}")
@@ -191,7 +191,7 @@ class PeftFolder:
                     raise ValueError(f"the adapter has half a pair for {shown(module)}")
                 if (name := names.get(without_prefix(target).removesuffix(".weight"))) is None:
                     if is_unused(
-                        FAMILIES[config.architecture].gguf_name(without_prefix(target)) or "", config
+                        _gguf_name(target, config), config
                     ):
                         continue
                     raise ValueError(_cannot_adapt(target))
@@ -226,7 +226,7 @@ class PeftFolder:
             raise self._error(f"the adapter replaces {name}, which is no tensor of this model")
         is_tied = HEAD not in file.tensors
         for module, rows in self._token_rows.items():
-            if (name := family.gguf_name(without_prefix(module)) or "") not in (EMBEDDING, HEAD):
+            if (name := _gguf_name(module, config)) not in (EMBEDDING, HEAD):
                 raise self._error(f"trainable tokens in {shown(module)} are not supported")
             table = found.get(name) or file.tensors[EMBEDDING if is_tied else name]
             found[name] = self._with_rows(replace(table, name=name), module, rows)
@@ -286,6 +286,10 @@ class PeftFolder:
 
     def _error(self, reason: str) -> ValueError:
         return ValueError(f"{self._folder}: {reason}")
+
+
+def _gguf_name(name: str, config: Config) -> str:
+    return FAMILIES[config.architecture].gguf_name(without_prefix(name)) or ""
 
 
 def _cannot_adapt(target: str) -> str:
