@@ -11,15 +11,14 @@ from tests.llm.lora.runs import random_adapter
 from tests.llm.tiny_models import tiny_model, write_tiny_model
 from tljax import llm
 from tljax.cli import main
-from tljax.llm.compress.calibration import coupling, tokens
-from tljax.llm.compress.calibration.costs import type_costs
-from tljax.llm.compress.calibration.gradients import Slopes, squared_gradients
+from tljax.llm.compress.calibration import objective, tokens
+from tljax.llm.compress.calibration.costs import Slopes, squared_gradients, type_costs
 from tljax.llm.compress.calibration.layerwise import Layerwise, hook
 from tljax.llm.compress.calibration.sequence import fitted_tensors
+from tljax.llm.compress.importance import read_imatrix
 from tljax.llm.compress.sizing import parse_size
-from tljax.llm.compress.spool import spool_in
+from tljax.llm.compress.writing import spool_in
 from tljax.llm.files import Tensor, open_model, write_gguf
-from tljax.llm.files.imatrix import read_imatrix
 
 Q4_0 = gguf.GGMLQuantizationType.Q4_0
 WORDS = ["the", "cat", "and", "is", "of", "to", "Hello", "user", "going", "system"]
@@ -163,7 +162,7 @@ def test_the_curvature_of_a_head_predicts_what_an_error_in_its_keys_costs(source
     ids = random.integers(3, 320, (1, 8, 256), np.int32)
     run = Layerwise(open_model(source), model.config, ids)
     weights, flows = run.read(0), run.embedded()
-    curvature = coupling.couplings(run, 0, weights, flows)["blk.0.attn_k.weight"]
+    curvature = objective.couplings(run, 0, weights, flows)["blk.0.attn_k.weight"]
     exact = run.peek(0, weights, 0, flows[0], ["attn_out"])["attn_out"]
     for direction in np.linalg.eigh(curvature[1])[1].T[[0, -1]]:
         noise = (

@@ -1,15 +1,20 @@
-"""What quantizing and merging share when they write a model."""
+"""Writing a model: its tensors rounded as they are read, and a spool for those that must wait on disk."""
 
 import functools
-from collections.abc import Sequence
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from tljax._extras import require
 from tljax.llm.files import ModelFile, Tensor, write_gguf
+from tljax.llm.files.disk import writing_to
 from tljax.llm.files.model_file import FLOAT_DTYPES
 from tljax.llm.files.values import decoded, naming, row_blocks, stored_rows
 from tljax.quant.quantizer import encode
@@ -60,3 +65,48 @@ def write_model(
         write_model(
             out, file, file_type, [replace(own, read=functools.partial(read, own)) for own in tensors]
         )
+
+
+class Spool:
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream, self._turn = stream, threading.Lock()
+        self._places: dict[Hashable, tuple[int, tuple[int, ...], np.dtype]] = {}
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._places
+
+    def __setitem__(self, key: Hashable, array: np.ndarray) -> None:
+        with self._turn:
+            start = self._stream.seek(0, os.SEEK_END)
+            self._stream.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+            self._places[key] = start, array.shape, array.dtype
+
+    def __getitem__(self, key: Hashable) -> np.ndarray:
+        start, shape, dtype = self._places[key]
+        array = np.empty(shape, dtype)
+        with self._turn:
+            self._stream.seek(start)
+            self._stream.readinto(array.reshape(-1).view(np.uint8))  # type: ignore[attr-defined]
+        return array
+
+    def once(self, compute: Callable[[], np.ndarray]) -> Callable[[], np.ndarray]:
+        """`compute`, whose result is kept here."""
+
+        def read() -> np.ndarray:
+            if compute not in self:
+                self[compute] = compute()
+            return self[compute]
+
+        return read
+
+
+@contextmanager
+def spool_in(folder: Path) -> Iterator[Spool]:
+    """Its file has no name, so none is left however the process ends. /tmp may be memory, or too small."""
+    with ExitStack() as stack:
+        try:
+            stream = stack.enter_context(tempfile.TemporaryFile(dir=folder))
+        except OSError as error:
+            raise type(error)(error.errno, error.strerror, str(folder)) from None
+        with writing_to(folder):
+            yield Spool(stream)

@@ -190,9 +190,7 @@ class PeftFolder:
                 if "A" not in factors or "B" not in factors:
                     raise ValueError(f"the adapter has half a pair for {shown(module)}")
                 if (name := names.get(without_prefix(target).removesuffix(".weight"))) is None:
-                    if is_unused(
-                        _gguf_name(target, config), config
-                    ):
+                    if is_unused(_gguf_name(target, config), config):
                         continue
                     raise ValueError(_cannot_adapt(target))
                 a, b, (*stack, _, k) = factors["A"], factors["B"], layout.targets[name]

@@ -11,13 +11,11 @@ import numpy as np
 
 from tljax._extras import require
 from tljax.llm.compress.calibration import tokens
-from tljax.llm.compress.calibration.costs import type_costs
-from tljax.llm.compress.calibration.gradients import squared_gradients
+from tljax.llm.compress.calibration.costs import squared_gradients, type_costs
 from tljax.llm.compress.calibration.layerwise import Layerwise
 from tljax.llm.compress.calibration.sequence import fitted_tensors
 from tljax.llm.compress.mixes import is_quantizable
-from tljax.llm.compress.spool import Spool, spool_in
-from tljax.llm.compress.writing import converted
+from tljax.llm.compress.writing import Spool, converted, spool_in
 from tljax.llm.data.fields import Columns
 from tljax.llm.data.sources import Source
 from tljax.llm.evaluation import Comparison, compare_states

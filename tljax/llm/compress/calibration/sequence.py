@@ -8,9 +8,8 @@ import numpy as np
 from jax import Array
 
 from tljax import ops
-from tljax.llm.compress.calibration.coupling import couplings
 from tljax.llm.compress.calibration.layerwise import Flow, Layerwise, by_token, hook
-from tljax.llm.compress.calibration.objective import Evidence, fit
+from tljax.llm.compress.calibration.objective import Evidence, couplings, fit
 from tljax.llm.compress.writing import converted
 from tljax.llm.files import Tensor
 from tljax.llm.files.values import matrices_of, naming

@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from tljax.llm import data
-from tljax.llm.compress.calibration.drawing import drawn
-from tljax.llm.compress.calibration.openings import REQUESTS, STARTS
 from tljax.llm.data.fields import Columns
 from tljax.llm.data.sources import Source
 from tljax.llm.decoding import Decoder
@@ -28,6 +27,80 @@ _HELD_OUT = 8  # one token is held out for so many that are fitted
 _MOST_HELD_OUT = 2048
 _CACHE_BYTES = 1 << 30
 _MOST_SEQUENCES = 48
+_GROUP = 256
+# Generated openings. Left to itself, a model keeps to a few subjects, so these spread it over many.
+STARTS = (
+    "The",
+    "In 1874, the",
+    "Police said on Tuesday that",
+    "She had not spoken to her brother since",
+    "def ",
+    "Abstract. We show that",
+    "So I finally got around to",
+    "The river rises in the",
+    "Shares fell sharply after",
+    "Theorem 3. Let",
+    "To install the package,",
+    "He was born in",
+    "Die Geschichte der Stadt",
+    "Patients with",
+    "The court held that",
+    '"We were lucky," the coach',
+    "#include <",
+    "Preheat the oven",
+    "Philosophers have long",
+    "El gobierno anunció",
+    "The album was",
+    "Q: Why does",
+    "The minister told",
+    "这个问题的",
+    "It was nearly midnight when",
+    "Most species of",
+    "This function returns",
+    "Dear",
+    "At the height of the war,",
+    "Il était une fois",
+    "Table 2 lists",
+    "I bought this",
+    "The novel opens with",
+    "Вчера в",
+    "A",
+    "When the voltage",
+    "Scientists at the University of",
+)
+REQUESTS = (
+    "Explain how vaccines work.",
+    "Write a Python function that merges two sorted lists, and test it.",
+    "Tell me a story about a lighthouse keeper.",
+    "A train covers 210 km in 2.5 hours. How far does it go in 40 minutes? Show your steps.",
+    "What caused the fall of the Roman Empire?",
+    "Draft an email asking my landlord to fix the heating.",
+    "Plan three days in Istanbul.",
+    "Write a report on an election in a country of your choice.",
+    "¿Cómo se prepara una buena paella?",
+    "Compare TCP and UDP.",
+    "I can't sleep lately. Any advice?",
+    "Who were the most influential painters of the last century?",
+    "Give me a JSON object that describes a library and its books.",
+    "What is inflation, and how do central banks respond to it?",
+    "Write a poem about winter.",
+    "请介绍一下太阳系。",
+    "Prove that the square root of 2 is irrational.",
+    "What are the rules of cricket?",
+    "Write an SQL query for each customer's largest order, and explain it.",
+    "Is it ever right to lie? Argue both sides.",
+    "Describe the geography and climate of South America.",
+    "Review a film that you know well.",
+    "What should a rental contract cover?",
+    "Comment fonctionne un moteur électrique ?",
+    "Write a dialogue between a doctor and a patient.",
+    "How do I undo my last git commit?",
+    "Summarize the life of a famous scientist.",
+    "How do volcanoes form?",
+    "Suggest names and a marketing plan for a small bakery.",
+    "What are the main religions of Asia?",
+    "Build a web page with a form, in HTML and JavaScript.",
+)
 
 
 class Tokens(NamedTuple):
@@ -145,3 +218,18 @@ def _batched(texts: Sequence[np.ndarray], length: int) -> np.ndarray:
     for place, row in zip(ids, rows, strict=False):
         place[: len(row)] = row
     return ids.reshape(-1, size, length)
+
+
+def drawn(p: Array, chances: Array) -> Array:
+    """A token from each row of p [rows, vocab], many times faster than with noise for every token.
+
+    The uniform `chances` [rows, 2] choose a group of tokens, and then one in it.
+    """
+    groups = jnp.pad(p, ((0, 0), (0, -p.shape[1] % _GROUP))).reshape(len(p), -1, _GROUP)
+    group = _pick(groups.sum(-1), chances[:, :1])
+    return group * _GROUP + _pick(groups[jnp.arange(len(p)), group], chances[:, 1:])
+
+
+def _pick(weights: Array, chance: Array) -> Array:
+    totals = jnp.cumsum(weights, -1)
+    return (totals < chance * totals[:, -1:]).sum(-1)
