@@ -60,5 +60,5 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_manual_lists_every_field_of_config():
-    section = PAGES["models.md"].read_text(encoding="utf-8").split("### Config")[1].split("\n## ")[0]
+    section = PAGES["models.md"].read_text(encoding="utf-8").split("## Config")[1].split("\n## ")[0]
     assert [field.name for field in dataclasses.fields(llm.Config) if f"`{field.name}`" not in section] == []

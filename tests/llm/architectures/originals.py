@@ -2,12 +2,13 @@
 
 import copy
 import json
+import sys
 import tempfile
 from pathlib import Path
 
 from safetensors import safe_open
 
-from tests.llm.architectures.seeded import STORED, STORED_PART, TOKENS, write_seeded
+from tests.llm.architectures.seeded import STORED, STORED_PART, TOKENS, stored, write_seeded
 from tests.llm.architectures.variants import NESTED, ROWS, VARIANTS
 
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -65,12 +66,12 @@ def run(model, tokens, **options):
     return model(input_ids=torch.tensor(tokens)[None], use_cache=False, **options)
 
 
-if __name__ == "__main__":
-    lines = []
-    for name in ROWS:
+if __name__ == "__main__":  # Stores the rows that are named, or all of them.
+    entries = stored()
+    for name in sys.argv[1:] or ROWS:
         with tempfile.TemporaryDirectory() as folder:
             logits = run(build(f"{name}, narrow", Path(folder)), TOKENS).logits[0].double().numpy()
         config, shapes = as_saved(f"{name}, narrow")
-        entry = {"logits": logits[STORED_PART].round(5).tolist(), "config": config, "shapes": shapes}
-        lines.append(f"{json.dumps(name)}: {json.dumps(entry, separators=(',', ':'))}")
+        entries[name] = {"logits": logits[STORED_PART].round(5).tolist(), "config": config, "shapes": shapes}
+    lines = [f"{json.dumps(name)}: {json.dumps(own, separators=(',', ':'))}" for name, own in entries.items()]
     STORED.write_text("{\n" + ",\n".join(lines) + "\n}\n")

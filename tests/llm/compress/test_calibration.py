@@ -156,8 +156,8 @@ def test_the_keys_and_values_of_a_sink_are_kept_closest(tmp_path):
 
 
 def test_the_curvature_of_a_head_predicts_what_an_error_in_its_keys_costs(source, monkeypatch):
-    monkeypatch.setattr(coupling, "_TEMPERING", 1)
-    monkeypatch.setattr(coupling, "_curvatures", coupling._curvatures.__wrapped__)
+    monkeypatch.setattr(objective, "_TEMPERING", 1)
+    monkeypatch.setattr(objective, "_curvatures", objective._curvatures.__wrapped__)
     model, random = llm.load(source)[0], np.random.default_rng(0)
     ids = random.integers(3, 320, (1, 8, 256), np.int32)
     run = Layerwise(open_model(source), model.config, ids)
