@@ -18,7 +18,7 @@ MAY_IMPORT = {
     "quant": {"native", "ops"},
     "ffi": {"ops", "quant"},
     "graph": {"ops", "quant"},
-    "llm": {"native", "ops", "quant"},
+    "llm": {"ops", "quant"},
     "cli": {"ops", "quant", "llm"},
 }
 
