@@ -8,13 +8,16 @@ import pytest
 from tests.llm.tiny_models import write_tiny_model
 from tljax import llm
 from tljax.llm.compress.mixes import MIXES, find_mix, tensor_types
+from tljax.llm.families import FAMILIES
 from tljax.llm.files import ModelFile, Tensor, open_model
 from tljax.llm.files.settings import read_config
 from tljax.llm.model.config import Config
 
 
 def config(layers=32, heads=32, kv_heads=8, architecture="llama"):
-    return Config(architecture, 32000, 4096, 14336, layers, heads, kv_heads, 128, 4096)
+    return Config(
+        architecture, 32000, 4096, 14336, layers, heads, kv_heads, 128, 4096, family=FAMILIES[architecture]
+    )
 
 
 def type_of(mix, name, row_length=4096, tied=False, layers=32, **sizes):
