@@ -34,6 +34,21 @@ def test_generate_prints_only_the_answer(tljax, model):
     assert "kernel: native" in err
 
 
+def test_generate_says_when_a_limit_cut_an_answer(tljax, model, monkeypatch):
+    def messages(*flags):
+        return tljax("generate", model, "--temp", 0, *flags)[2].splitlines()[1:]
+
+    cut = "was cut at its limit of tokens: allow more with -n"
+    assert messages("-p", "Hello", "-n", 3) == [f"tljax: the answer {cut}"]
+    assert messages("-p", "Hello", "-p", "Hello", "-n", 3) == [f"tljax: answer {n} {cut}" for n in (1, 2)]
+    assert messages("--raw", "-p", "x" * 254) == [
+        "tljax: the answer was cut because the model's context is full"
+    ]
+    assert messages("-p", "Hello", "--stop", tljax("generate", model, "--temp", 0, "-p", "Hello")[1][0]) == []
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))
+    assert messages("-n", 3) == [f"tljax: the answer {cut}"]
+
+
 def test_generate_passes_on_its_flags(tljax, model):
     options = {"max_tokens": 9, "temp": 0, "system": "Be brief.", "repeat_penalty": 2}
     whole = llm.generate(*llm.load(model, "int8"), "Hello", **options)
@@ -102,6 +117,6 @@ def test_a_second_run_reuses_the_compiled_programs(model, tmp_path):
         return done.stdout, done.stderr.count(b"\n"), sorted(tmp_path.rglob("jit_decode_step*"))
 
     first = run()
-    assert first[1] == 1
+    assert first[1] == 2  # the kernel, and that the answer was cut
     assert first[2]
     assert run() == first

@@ -54,12 +54,14 @@ class Layerwise:
         tensors = {name: t for name, t in self.file.tensors.items() if name.startswith(f"blk.{layer}.")}
         return {name.split(".", 2)[2]: w for name, w in read_weights(tensors, self.config).items()}
 
-    def context(self, layer: int, weights: Weights, batch: int, sites: Iterable[str] = ()) -> Context:
+    def context(
+        self, layer: int, weights: Weights, batch: int, sites: Iterable[str] = (), hooks: Hooks | None = None
+    ) -> Context:
         """Padding is computed like any token, so that all batches share a program."""
-        own = self._contexts[batch][layer]
-        return replace(
-            own, weights=weights, activations=self.activations, recorded=frozenset(sites), counts=None
+        own = replace(
+            self._contexts[batch][layer], weights=weights, activations=self.activations, counts=None
         )
+        return replace(own, recorded=frozenset(sites), hooks=hooks or {})
 
     def through(self, layer: int, ctx: Context, flow: Flow, run: Any) -> tuple[Flow, dict[str, Array]]:
         """A batch after the layer, which `run` computes as `run_block` does, and the recorded sites."""
@@ -75,17 +77,25 @@ class Layerwise:
         flow: Flow,
         sites: Iterable[str] = (),
         hooks: Hooks | None = None,
-        only_sites: bool = False,
     ) -> tuple[Flow, dict[str, Array]]:
-        """With `only_sites`, nothing after the sites is computed, and the flow stays as it is."""
-        ctx = replace(self.context(layer, weights, batch, sites), hooks=hooks or {})
-        if only_sites:
-            return flow, self.through(layer, ctx, flow, _sites_only)[1]
-        flow, seen = self.through(layer, ctx, flow, _whole)
+        """A batch after the layer, and the activations at `sites`."""
+        flow, seen = self.through(layer, self.context(layer, weights, batch, sites, hooks), flow, _whole)
         if not np.isfinite(flow.x).all():
             cause = f"{name} holds" if (name := first_not_finite(self.file)) else f"layer {layer} gives"
             raise ValueError(f"{self.file.path} cannot be calibrated: {cause} NaN or infinity")
         return flow, seen
+
+    def peek(
+        self,
+        layer: int,
+        weights: Weights,
+        batch: int,
+        flow: Flow,
+        sites: Iterable[str],
+        hooks: Hooks | None = None,
+    ) -> dict[str, Array]:
+        """The activations at `sites`, computing nothing after them."""
+        return self.through(layer, self.context(layer, weights, batch, sites, hooks), flow, _sites_only)[1]
 
     def last_states(self) -> np.ndarray:
         """The last layer's output [tokens, width], without the padding."""

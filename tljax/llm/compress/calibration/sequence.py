@@ -85,9 +85,7 @@ class _Layer:
         site, added = f"{stem}.in", _WRITERS.get(stem)
         sites = [site, f"{stem}.experts", *([added] if added else [])]
         found = [
-            self._run.step(
-                self._index, self._weights, batch, flow, sites, self._given[batch], only_sites=True
-            )[1]
+            self._run.peek(self._index, self._weights, batch, flow, sites, self._given[batch])
             for batch, flow in enumerate(self._flows)
         ]
         for given, own in zip(self._given, found, strict=True):
