@@ -34,13 +34,21 @@ def sum_in_order(x: Array, axis: int) -> Array:
     return functools.reduce(jnp.add, jnp.unstack(x, axis=axis))
 
 
-def skip_padding(x: Array, real: Array, fill: int = 0) -> Array:
-    """x [..., seq, ...] for a matmul whose results matter only in the `real` rows [..., seq].
+def skip_padding(x: Array, real: Array | None) -> Array:
+    """x [..., seq, ...], of which only the `real` rows [..., seq] matter.
 
-    The native kernel skips rows of zeros, and negative choices of experts.
+    On a CPU the others become zeros, which the native matmul skips. That saves nothing in a decode step.
     """
-    wanted = _wanted_rows(real)[0]
-    return jnp.where(jnp.expand_dims(wanted, range(real.ndim, x.ndim)), x, fill)
+    return x if real is None or real.shape[-1] == 1 else _filled(x, real, 0)
+
+
+def skip_choices(experts: Array, real: Array | None) -> Array:
+    """The same for each token's chosen experts. The native matmul skips negative ones."""
+    return experts if real is None else _filled(experts, real, -1)
+
+
+def _filled(x: Array, real: Array, fill: int) -> Array:
+    return jnp.where(jnp.expand_dims(_wanted_rows(real)[0], range(real.ndim, x.ndim)), x, fill)
 
 
 def _plain_unit_rows(x: Array, eps: Array) -> Sequence[Array]:

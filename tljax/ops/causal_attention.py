@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from tljax.ops._rows import skip_padding
 from tljax.ops.arithmetic import where
 from tljax.ops.dot_attention import attention
 from tljax.ops.probabilities import softmax
@@ -29,12 +30,16 @@ def causal_attention(
     window: int = 0,
     softcap: float | None = None,
     watch: Watch = None,
+    real: Array | None = None,
 ) -> Array:
-    """Each query of [..., seq, heads, dim] sees the last `window` keys up to its own, or all of those."""
+    """Each query of [..., seq, heads, dim] sees the last `window` keys up to its own, or all of those.
+
+    Only the results of the `real` queries [..., seq] matter.
+    """
     seq = q.shape[-3]
     if seq > SHORT and not watch:
-        return _long((scale, window, softcap), q, k, v)
-    return masked_attention(q, k, v, _band(seq, seq, window), scale, softcap, watch)
+        return skip_padding(_long((scale, window, softcap), q, k, v), real)
+    return skip_padding(masked_attention(q, k, v, _band(seq, seq, window), scale, softcap, watch), real)
 
 
 def masked_attention(

@@ -71,7 +71,7 @@ class Attention(Mixer):
             place = rotation, ctx.starts, ctx.counts
             return kv_cache.cached_attention(q, new, cache or ctx.shared, *place, **how)
         k, v = (rotate(new[0], rotation, interleaved), new[1]) if new else ctx.shared
-        mixed = causal_attention(rotate(q, rotation, interleaved), k, v, **how)
+        mixed = causal_attention(rotate(q, rotation, interleaved), k, v, real=ctx.real, **how)
         return mixed, (k, v) if self.is_source else None
 
     def state_types(self, batch_shape: tuple[int, ...], capacity: int, dtype: DTypeLike) -> Any:

@@ -13,7 +13,7 @@ from tljax import ops
 from tljax.llm.model.adapter import LowRank
 from tljax.llm.model.hooks import Hooks, apply_hooks
 from tljax.llm.model.padding import as_given, packed
-from tljax.ops._rows import skip_padding
+from tljax.ops._rows import skip_choices, skip_padding
 from tljax.ops.low_rank import add_low_rank
 from tljax.ops.norms import rms_norm_by_row
 from tljax.ops.recomputation import kept
@@ -66,10 +66,7 @@ class Context:
         fusions = fusions or {}
         wholes = {stem: whole for whole, parts in fusions.items() for stem in parts if not self.has(stem)}
         matrices = {own: self.weights[f"{own}.weight"] for own in (wholes.get(stem, stem) for stem in stems)}
-        if self.counts is not None and experts is not None:
-            experts = skip_padding(experts, self.real, -1)
-        elif self.counts is not None and self.positions.shape[-1] > 1:
-            x = skip_padding(x, self.real)
+        experts = None if experts is None else skip_choices(experts, self.real)
         for stem in matrices:
             x = self.site(f"{stem}.in", x)
             experts = None if experts is None else self.site(f"{stem}.experts", experts)
@@ -105,7 +102,8 @@ class Context:
 
     def norm(self, x: Array, stem: str | None) -> Array:
         """RMS norm, with no weight for None."""
-        return rms_norm_by_row(x, self.weights[f"{stem}.weight"] if stem else None, self.eps)
+        weight = self.weights[f"{stem}.weight"] if stem else None
+        return skip_padding(rms_norm_by_row(x, weight, self.eps), self.real)
 
     def site(self, name: str, value: Array, token_axes: tuple[int, ...] | None = None) -> Array:
         """`value` after the site's hooks, which is also what is recorded. Both see the tokens as given."""
@@ -124,8 +122,10 @@ class Context:
         return f"{stem}.weight" in self.weights
 
     @property
-    def real(self) -> Array:
-        """Which tokens [..., seq] are not padding."""
+    def real(self) -> Any:
+        """Which tokens [..., seq] are not padding, or None if all are."""
+        if self.counts is None:
+            return None
         return self.positions < (self.counts if self.starts is None else self.starts + self.counts)[..., None]
 
 
