@@ -14,7 +14,7 @@ import gguf
 from benchmarks import peers
 from benchmarks.timing import Row, interleave, seconds
 from tljax.llm.files import open_model, read_gguf
-from tljax.llm.files.settings import read_config
+from tljax.llm.files.loading import read_config
 
 TLJAX = (sys.executable, "-m", "tljax")
 CHUNKS = {"135M": 8, "1.7B": 3}

@@ -8,7 +8,7 @@ from tests.llm.refusals import refused
 from tests.llm.tiny_models import ARCHITECTURES, tiny_model
 from tljax.llm.families import FAMILIES
 from tljax.llm.files import ModelFile, Tensor
-from tljax.llm.files.settings import read_config
+from tljax.llm.files.loading import read_config
 from tljax.llm.model.config import Config, Window
 
 

@@ -7,8 +7,7 @@ from tljax.cli.shared import OpenedModel, add_model_options, add_text_options
 from tljax.llm.data.sources import read_text
 from tljax.llm.evaluation import Comparison, cut_windows, window_scores
 from tljax.llm.files import open_model
-from tljax.llm.files.loading import read_model
-from tljax.llm.files.settings import read_config
+from tljax.llm.files.loading import read_config, read_model
 
 LEADING_ARGUMENT = "reference", "the model to compare with, usually the unquantized one"
 

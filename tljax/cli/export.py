@@ -5,9 +5,9 @@ import argparse
 from tljax.cli.shared import expanded, say
 from tljax.llm.files import open_model
 from tljax.llm.files.adapter import read_adapter, write_adapter
+from tljax.llm.files.loading import read_config
 from tljax.llm.files.outputs import check_output
 from tljax.llm.files.peft import write_peft
-from tljax.llm.files.settings import read_config
 from tljax.llm.model.config import targets_among
 
 

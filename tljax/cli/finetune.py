@@ -19,7 +19,7 @@ import jax
 from tljax.cli.shared import add_data_options, at_least, expanded, say, with_flags
 from tljax.llm import Tokenizer, data
 from tljax.llm.files import open_model
-from tljax.llm.files.settings import read_config
+from tljax.llm.files.loading import read_config
 from tljax.llm.lora.options import Options
 from tljax.llm.lora.run import Run
 

@@ -6,8 +6,7 @@ import sys
 from tljax import llm
 from tljax.cli.shared import OpenedModel, add_model_options, at_least, expanded, say
 from tljax.llm.files.disk import parse_json
-from tljax.llm.generation import CONTINUATION_TOKENS, Completion, Sampling
-from tljax.llm.prompts import Framing
+from tljax.llm.generation import CONTINUATION_TOKENS, Completion, Framing, Sampling
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

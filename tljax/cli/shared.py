@@ -18,8 +18,7 @@ from tljax.llm.compress.calibration.run import TOKENS
 from tljax.llm.files import open_model
 from tljax.llm.files.adapter import read_adapter
 from tljax.llm.files.control_vector import read_control_vector
-from tljax.llm.files.loading import read_model
-from tljax.llm.files.settings import read_config
+from tljax.llm.files.loading import read_config, read_model
 from tljax.llm.lora.options import Options
 from tljax.llm.model.config import targets_among
 from tljax.quant.matmul import ACTIVATIONS, fastest_activations

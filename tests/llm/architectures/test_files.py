@@ -10,7 +10,7 @@ from tests.llm.architectures.seeded import write_stored
 from tests.llm.refusals import refused
 from tljax import llm
 from tljax.llm.files import Tensor, loading, open_model, write_gguf
-from tljax.llm.files.settings import read_config
+from tljax.llm.files.loading import read_config
 from tljax.llm.model.forward import tensors_of
 
 

@@ -12,7 +12,7 @@ from tests.llm.tiny_models import tiny_model, write_tiny_model
 from tljax import llm
 from tljax.llm import LowRank, lora
 from tljax.llm.files import open_model, values, write_gguf
-from tljax.llm.files.settings import read_config
+from tljax.llm.files.loading import read_config
 
 UP, DOWN = "blk.0.ffn_up", "blk.0.ffn_down"
 

@@ -10,7 +10,7 @@ from tljax import llm
 from tljax.llm.compress.mixes import MIXES, find_mix, tensor_types
 from tljax.llm.families import FAMILIES
 from tljax.llm.files import ModelFile, Tensor, open_model
-from tljax.llm.files.settings import read_config
+from tljax.llm.files.loading import read_config
 from tljax.llm.model.config import Config
 
 

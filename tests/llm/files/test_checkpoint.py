@@ -9,7 +9,7 @@ from tests.llm.refusals import refused
 from tests.llm.tiny_checkpoints import checkpoint_weights, write_checkpoint
 from tests.llm.tiny_models import ARCHITECTURES, tiny_model, write_tiny_model
 from tljax.llm.files import open_model, write_gguf
-from tljax.llm.files.settings import read_config
+from tljax.llm.files.loading import read_config
 from tljax.llm.model.config import Window
 
 LLAMA3 = {

@@ -16,7 +16,7 @@ from tests.llm.tiny_checkpoints import change_json, write_checkpoint
 from tests.llm.tiny_models import tiny_model
 from tljax.llm.files import hub as hub_module
 from tljax.llm.files import open_model, write_gguf
-from tljax.llm.files.settings import read_config
+from tljax.llm.files.loading import read_config
 
 COMMIT = "c" * 40
 

@@ -21,8 +21,8 @@ from tests.llm.tiny_checkpoints import added_token, write_checkpoint, write_json
 from tests.llm.tiny_models import tiny_model
 from tljax import llm
 from tljax.llm.files import ModelFile, Tensor, open_model, write_gguf
+from tljax.llm.files.loading import read_config
 from tljax.llm.files.pretrained.tokenizer import tokenizer_metadata
-from tljax.llm.files.settings import read_config
 
 VISION = {"gemma3.mm.tokens_per_image": 256, "gemma3.vision.block_count": 27, "gemma3.vision.image_size": 896}
 YARN = {"type": "yarn", "factor": 8.0, "original_context_length": 64}

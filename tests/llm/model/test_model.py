@@ -1,4 +1,5 @@
 from dataclasses import replace
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import tljax as tl
 from tests.llm.tiny_models import VOCAB_SIZE
 from tests.quant.reference import normal, relative_error
 from tljax import llm
+from tljax.llm.model import context
 from tljax.llm.model.forward import tensors_of
 
 TOKENS = np.random.default_rng(0).integers(VOCAB_SIZE, size=150)
@@ -113,3 +115,14 @@ def test_only_layers_of_one_kind_can_be_dropped_without_the_config(model, stored
     np.testing.assert_allclose(stream, model.hidden_states(model.embed(TOKENS[:10]))[1], atol=1e-5)
     with pytest.raises(ValueError, match="5 layers, but its config describes 6"):
         replace(mixed, layers=mixed.layers[1:])(TOKENS[:10])
+
+
+def test_a_token_reaches_its_first_matmul_through_three_files(model, monkeypatch):
+    def stop(*_, **__):
+        raise LookupError
+
+    monkeypatch.setattr(context, "qmatmul_each", stop)
+    with pytest.raises(LookupError) as caught:
+        model(TOKENS[:37])  # No other test has this length, so it is traced here.
+    paths = [entry.path for entry in caught.traceback if Path(tl.__file__).parent in Path(entry.path).parents]
+    assert {path.name for path in paths} == {"forward.py", "attention.py", "context.py"}

@@ -19,10 +19,10 @@ from tljax.llm.data.sources import Source
 from tljax.llm.evaluation import Comparison
 from tljax.llm.files import ModelFile, Tensor, open_model
 from tljax.llm.files.adapter import read_adapter
+from tljax.llm.files.loading import read_config
 from tljax.llm.files.model_file import FLOAT_DTYPES, REPOSITORY
 from tljax.llm.files.outputs import check_output
 from tljax.llm.files.peft import EMBEDDING, PeftFolder, check_finite, peft_folder
-from tljax.llm.files.settings import read_config
 from tljax.llm.files.values import (
     SAMPLED_WEIGHTS,
     bits,

@@ -14,9 +14,9 @@ from tljax.llm.data.fields import Columns
 from tljax.llm.data.sources import Source
 from tljax.llm.evaluation import Comparison
 from tljax.llm.files import ModelFile, open_model
+from tljax.llm.files.loading import read_config
 from tljax.llm.files.model_file import FLOAT_DTYPES, OWN_YARN_BETAS
 from tljax.llm.files.outputs import check_output
-from tljax.llm.files.settings import read_config
 
 __all__ = ["quantize_file"]
 

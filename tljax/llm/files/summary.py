@@ -6,7 +6,7 @@ from collections import defaultdict
 import jax
 
 from tljax.llm.files import ModelFile, Tensor
-from tljax.llm.files.settings import read_config
+from tljax.llm.files.loading import read_config
 from tljax.llm.model.cache import cache_dtype, state_types
 from tljax.llm.model.config import Config
 from tljax.llm.text import Tokenizer

@@ -21,9 +21,8 @@ from tljax.llm.data import DataWarning, Examples, Source, read
 from tljax.llm.files import open_model
 from tljax.llm.files.adapter import save
 from tljax.llm.files.disk import writing_to
-from tljax.llm.files.loading import read_model
+from tljax.llm.files.loading import read_config, read_model
 from tljax.llm.files.outputs import check_output, locked
-from tljax.llm.files.settings import read_config
 from tljax.llm.files.values import first_not_finite
 from tljax.llm.lora import batches, checkpoint
 from tljax.llm.lora.batches import Item

@@ -2,19 +2,35 @@
 
 import re
 import warnings
+from collections.abc import Callable, Container
 from dataclasses import replace
 
 import numpy as np
 
 from tljax.llm.files import ModelFile
-from tljax.llm.files.token_table import PHI3_KEEP_SPACE, PHI3_NAME, TokenType, looks_like_control
-from tljax.llm.text import roles
+from tljax.llm.files.token_table import PHI3_KEEP_SPACE, PHI3_NAME, STOP_TEXTS, TokenType, looks_like_control
 from tljax.llm.text.pretokenizers import PRE_TOKENIZERS
 from tljax.llm.text.stream import Generated
 
 PREFIX = "tokenizer.ggml."
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _SWITCHED_OFF = ("normalizer.lowercase", "normalizer.strip_accents", "remove_extra_whitespaces")
+# Files often leave a token's role unsaid, so llama.cpp knows some tokens by their text.
+# These are fill-in-the-middle tokens, by the keys that would name them. Where one does, the texts mean nothing.
+_INFILL_MARKERS = {
+    "fim_pre prefix": "<|fim_prefix|> <fim-prefix> <fim_prefix> <｜fim▁begin｜> <PRE> ▁<PRE> <|code_prefix|> "
+    "<|prefix|>",
+    "fim_suf suffix": "<|fim_suffix|> <fim-suffix> <fim_suffix> <｜fim▁hole｜> <SUF> ▁<SUF> <|code_suffix|> "
+    "<|suffix|>",
+    "fim_mid middle": "<|fim_middle|> <fim-middle> <fim_middle> <｜fim▁end｜> <MID> ▁<MID> <|code_middle|> "
+    "<|middle|>",
+}
+_INFILL_STOPS = {
+    "fim_pad": "<|fim_pad|> <fim-pad> <fim_pad> <PAD> [PAD]",
+    "fim_rep": "<|fim_repo|> <|repo_name|> <fim-repo> <REPO> <reponame>",
+    "fim_sep": "<|file_sep|>",
+}
+STOP_ROLES = ("eos", "eot", "eom", *_INFILL_STOPS)
 
 
 class Vocabulary:
@@ -32,18 +48,18 @@ class Vocabulary:
                 raise ValueError(f"{file.path}: the setting {PREFIX}{name} is not supported")
         self.bos_id, self.eos_id, self.unknown_id = map(self._named, ("bos", "eos", "unknown"))
         types = self.per_token("token_type", TokenType.NORMAL).astype(np.int64)
-        stops = [*roles.stop_texts(self._is_named), *(rule.stop_texts if rule else ())]
+        stops = [*stop_texts(self._is_named), *(rule.stop_texts if rule else ())]
         unmarked = filter(looks_like_control, self._texts(types == TokenType.USER_DEFINED))
-        types[self._ids_of(*stops, *roles.infill_texts(self._is_named), *unmarked)] = TokenType.CONTROL
+        types[self._ids_of(*stops, *infill_texts(self._is_named), *unmarked)] = TokenType.CONTROL
         if self.model == "llama" and file.setting("general.architecture", str, "") == "gemma3":
             # Google's and Ollama's files leave both unsaid, which would change every chat's ids.
             types[self._ids_of("<start_of_turn>")] = TokenType.CONTROL
             if "<start_of_turn>" in self.ids:
                 self.file = replace(file, metadata={PREFIX + "add_space_prefix": False} | file.metadata)
-        stop_ids = {*self._ids_of(*stops), *map(self._named, roles.STOP_ROLES)}
-        if roles.end_is_inside_turns(self.ids):
+        stop_ids = {*self._ids_of(*stops), *map(self._named, STOP_ROLES)}
+        if end_is_inside_turns(self.ids):
             stop_ids.discard(self.ids.get("<|end|>"))
-        if roles.closing_s_is_html(self.ids):
+        if closing_s_is_html(self.ids):
             stop_ids.discard(self.ids.get("</s>"))
             types[self._ids_of("</s>")] = TokenType.NORMAL
         self.stop_ids = frozenset(index for index in stop_ids if index is not None)
@@ -178,3 +194,29 @@ def suppressed_ids(file: ModelFile, vocab_size: int) -> frozenset[int]:
     if ids.size and (ids.ndim != 1 or ids.dtype.kind not in "iu"):
         raise ValueError(f"{file.path}: {_SUPPRESSED} should be an array of token ids")
     return frozenset(index for index in ids.tolist() if 0 <= index < vocab_size)
+
+
+def stop_texts(is_named: Callable[[str], bool]) -> list[str]:
+    """The texts that end generation. `is_named` tells whether the file has a key for a role."""
+    return [*STOP_TEXTS, *_unnamed(_INFILL_STOPS, is_named)]
+
+
+def infill_texts(is_named: Callable[[str], bool]) -> list[str]:
+    """The texts that are control tokens, but do not end generation."""
+    return _unnamed(_INFILL_MARKERS, is_named)
+
+
+def end_is_inside_turns(tokens: Container[str]) -> bool:
+    """In gpt-oss and Solar, `<|end|>` closes a message, of which a turn has several."""
+    calls = "<|call|>" in tokens or "<|calls|>" in tokens
+    return calls and ("<|return|>" in tokens or "<|flush|>" in tokens)
+
+
+def closing_s_is_html(tokens: Container[str]) -> bool:
+    """In Gemma 4 and Beam, `</s>` is ordinary text."""
+    return "<|tool_response>" in tokens or '<rfl:parameter name="' in tokens
+
+
+def _unnamed(table: dict[str, str], is_named: Callable[[str], bool]) -> list[str]:
+    unnamed = [texts for roles, texts in table.items() if not any(map(is_named, roles.split()))]
+    return " ".join(unnamed).split()
