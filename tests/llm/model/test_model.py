@@ -86,6 +86,7 @@ def test_the_gradient_of_the_embeddings_matches_finite_differences(model):
     ("call", "message"),
     [
         (lambda model: model([0.5]), "integer ids"),
+        (lambda model: model([1], model.init_cache(4)), "to use a cache, call model.extend"),
         (lambda model: model(3), "integer ids"),
         (lambda model: model(np.zeros(257, int)), "257 tokens do not fit"),
         (lambda model: model.hidden_states(normal(3, 5)), r"must be \[..., seq, 64\]"),

@@ -1,4 +1,4 @@
-"""What a family of models says about itself. As it stands, this is a Llama-like one."""
+"""What a family of models says about itself. The base class has Llama's layers, and no optional keys."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -77,7 +77,7 @@ class Family:
     model_types: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     # The same for types that wrap another family's text model, and that llama.cpp's converter goes by.
     outer_types: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
-    # Settings of which only these values are implemented.
+    # Settings of which only these values are implemented. () means that it must be absent, and None, any.
     supported: ClassVar[Mapping[str, tuple[Any, ...] | None]] = {
         "hidden_act": ("silu",),
         "rope_interleaved": (False,),

@@ -30,8 +30,8 @@ _DEFAULTS = {
 _GEMMA3_1B_LAYERS, _LARGER_GEMMA3_LAYERS = 26, (34, 48, 62)
 
 
-class Gemma(Family):
-    """What its generations share."""
+class LaterGemma(Family):
+    """What Gemma 2 to 4 share."""
 
     supported = {**Family.supported, "hidden_act": None, "hidden_activation": ("gelu_pytorch_tanh",)}
     modules = Family.modules | {
@@ -73,7 +73,7 @@ class Gemma(Family):
 
 
 @dataclass(frozen=True)
-class Gemma2(Gemma):
+class Gemma2(LaterGemma):
     """Every other layer slides, with the same rope as the rest, and attention's scores have a soft cap."""
 
     attention_softcap: float = 50.0
@@ -88,7 +88,7 @@ class Gemma2(Gemma):
             "query_pre_attn_scalar": 256,
         }
     }
-    supported = {**Gemma.supported, "attn_logit_softcapping": None, "tie_word_embeddings": (True,)}
+    supported = {**LaterGemma.supported, "attn_logit_softcapping": None, "tie_word_embeddings": (True,)}
 
     def attention(self, config: Config, index: int) -> Attention:
         return replace(super().attention(config, index), head_norms=False, softcap=self.attention_softcap)
@@ -122,7 +122,7 @@ class Gemma2(Gemma):
         return mapped(tensor, lambda w: w + 1) if stem.endswith("norm") else tensor
 
 
-class Gemma3(Gemma):
+class Gemma3(LaterGemma):
     architecture = "gemma3"
     model_types = {
         "gemma3_text": _DEFAULTS
@@ -176,7 +176,7 @@ def _query_size(config: Config, layers_of_27b: int) -> int:
     return max(config.width // config.heads, 1) if config.layers == layers_of_27b else config.head_dim
 
 
-class Gemma4(Gemma):
+class Gemma4(LaterGemma):
     """Late layers share earlier keys, each layer may have its own embedding, and sizes differ by layer."""
 
     architecture = "gemma4"
@@ -186,7 +186,7 @@ class Gemma4(Gemma):
         | {"max_position_embeddings": 262144, "sliding_window": 1024, "hidden_size_per_layer_input": 0},
     }
     partial_rope = fuses_experts = True
-    modules = Gemma.modules | {
+    modules = LaterGemma.modules | {
         "embed_tokens_per_layer": "per_layer_token_embd",
         "per_layer_model_projection": "per_layer_model_proj",
         "per_layer_projection_norm": "per_layer_proj_norm",

@@ -14,7 +14,7 @@ from tljax.llm.families import family_of
 from tljax.llm.families.gguf_keys import Keys
 from tljax.llm.files import ModelFile, Tensor, open_model
 from tljax.llm.files.disk import Span
-from tljax.llm.files.model_file import FLOAT_DTYPES, ModelFile, shown
+from tljax.llm.files.model_file import FLOAT_DTYPES, shown
 from tljax.llm.model.config import Config, model_slots
 from tljax.llm.model.forward import Model, fields_from
 from tljax.llm.text import Tokenizer

@@ -37,24 +37,27 @@ class Attention(Mixer):
 
     def __call__(self, ctx: Context, x: Array, state: Any) -> tuple[Array, Any]:
         """Without a cache, the state of a source is its keys and values."""
-        has_values = ctx.has("attn_v") or ctx.has("attn_qkv")
-        stems = ["attn_q", "attn_k", "attn_v"][: 1 if self.source is not None else 2 + has_values]
-        q, *new = ctx.linear(x, *stems, fusions=self.fusions)
-
-        q = q.reshape(*x.shape[:-1], self.heads, self.dim * (1 + self.gated))
-        q, gate = jnp.split(q, 2, -1) if self.gated else (q, None)
-        q = ctx.norm(q, "attn_q_norm") if self.head_norms else q
+        q, gate, new = self.project(ctx, x)
         if self.query_growth:
             rate, period = self.query_growth
             q *= 1 + rate * jnp.log1p((ctx.positions // period).astype(q.dtype))[..., None, None]
-        if new:
-            k, v = (heads.reshape(*x.shape[:-1], self.kv_heads, self.dim) for heads in (new[0], new[-1]))
-            k = ctx.norm(k, "attn_k_norm") if self.head_norms else k
-            new = [k, ctx.norm(v, None) if self.value_norm else v]
-
         mixed, state = self._attend(ctx, q, new, state)
         mixed = ctx.site("attn_heads", mixed if gate is None else mixed * ops.sigmoid(gate))
         return ctx.linear(lax.collapse(mixed, -2), "attn_output")[0], state
+
+    def project(self, ctx: Context, x: Array) -> tuple[Array, Array | None, list[Array]]:
+        """The queries, any gate, and any new keys and values, each [..., seq, heads, dim] before rope."""
+        has_values = ctx.has("attn_v") or ctx.has("attn_qkv")
+        stems = ["attn_q", "attn_k", "attn_v"][: 1 if self.source is not None else 2 + has_values]
+        q, *new = ctx.linear(x, *stems, fusions=self.fusions)
+        q = q.reshape(*x.shape[:-1], self.heads, self.dim * (1 + self.gated))
+        q, gate = jnp.split(q, 2, -1) if self.gated else (q, None)
+        q = ctx.norm(q, "attn_q_norm") if self.head_norms else q
+        if not new:
+            return q, gate, []
+        k, v = (heads.reshape(*x.shape[:-1], self.kv_heads, self.dim) for heads in (new[0], new[-1]))
+        k = ctx.norm(k, "attn_k_norm") if self.head_norms else k
+        return q, gate, [k, ctx.norm(v, None) if self.value_norm else v]
 
     def _attend(self, ctx: Context, q: Array, new: list[Array], cache: Any) -> tuple[Array, Any]:
         unturned = jnp.zeros((*ctx.positions.shape, 0), jnp.float32)
@@ -66,7 +69,7 @@ class Attention(Mixer):
         if ctx.watches("attn_pattern"):  # With a cache, the pattern's keys are positions in that.
             axes = (-2, -1) if ctx.capacity is None else (-2,)
             how["watch"] = functools.partial(ctx.site, "attn_pattern", token_axes=axes)
-        if ctx.capacity is not None:
+        if ctx.capacity is not None:  # There is a cache.
             how |= {"interleaved": interleaved, "capacity": ctx.capacity}
             place = rotation, ctx.starts, ctx.counts
             return kv_cache.cached_attention(q, new, cache or ctx.shared, *place, **how)

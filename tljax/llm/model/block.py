@@ -90,11 +90,11 @@ class Router(Part):
 
 @dataclass(frozen=True)
 class Block:
-    """A mixer and a feed-forward part, each behind a norm and added to the residual stream."""
+    """A mixer and a feed-forward part, whose results are added to the residual stream in turn."""
 
     mixer: Mixer
     ffn: FeedForward
-    norms: tuple[str, str] = ("attn_norm", "ffn_norm")
+    norms: tuple[str, str] | None = ("attn_norm", "ffn_norm")  # on their inputs
     post_norms: tuple[str, str] | None = None  # on their results
     residual_scale: float = 1.0
     last: FeedForward | None = None  # takes the stream after both, and gives the layer's output
@@ -109,7 +109,7 @@ class Block:
 
     def slots(self, width: int, present: Collection[str] = ()) -> Slots:
         """Its tensors, with a fused matrix in place of its parts where that is the one `present`."""
-        slots = norms(width, *self.norms) | self.mixer.slots(width) | self.ffn.slots(width)
+        slots = norms(width, *self.norms or ()) | self.mixer.slots(width) | self.ffn.slots(width)
         slots |= norms(width, *self.post_norms or ()) | (self.last.slots(width) if self.last else {})
         for fused, parts in self.fusions.items():
             first = next(iter(parts))

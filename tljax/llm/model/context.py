@@ -12,7 +12,7 @@ from jax import Array
 from tljax import ops
 from tljax.llm.model.adapter import LowRank
 from tljax.llm.model.hooks import Hooks, apply_hooks
-from tljax.llm.model.padding import as_given, packed
+from tljax.llm.model.padding import as_given, padding_last
 from tljax.ops._rows import skip_choices, skip_padding
 from tljax.ops.low_rank import add_low_rank
 from tljax.ops.norms import rms_norm_by_row
@@ -101,7 +101,7 @@ class Context:
         return x.astype(jnp.float32)
 
     def norm(self, x: Array, stem: str | None) -> Array:
-        """RMS norm, with no weight for None."""
+        """RMS norm, with no weight for None. Padding may become zeros, which the next matmul skips."""
         weight = self.weights[f"{stem}.weight"] if stem else None
         return skip_padding(rms_norm_by_row(x, weight, self.eps), self.real)
 
@@ -113,7 +113,7 @@ class Context:
         shown = apply_hooks(hooks, as_given(value, order, token_axes), as_given(self.positions, order))
         if name in self.recorded:
             self.seen[name] = shown
-        return packed(shown, order, token_axes) if hooks else value
+        return padding_last(shown, order, token_axes) if hooks else value
 
     def watches(self, site: str) -> bool:
         return site in self.hooks or site in self.recorded

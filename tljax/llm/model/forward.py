@@ -1,4 +1,7 @@
-"""The model, and its forward pass from top to bottom: `forward`, then `run_layers`, then `run_block`."""
+"""The forward pass, from top to bottom, and then the `Model` whose methods call it.
+
+`model(tokens)` is `forward` and then `head`. `model.extend(tokens, cache)` is the same, through `advance`.
+"""
 
 import functools
 from collections import Counter
@@ -24,8 +27,8 @@ from tljax.llm.model.padding import (
     checked_ids,
     checked_inputs,
     marked,
-    packed,
-    packing_order,
+    order_of,
+    padding_last,
     real_tokens,
 )
 from tljax.ops.recomputation import checkpoint
@@ -43,21 +46,22 @@ def forward(
     cache: Cache | None = None,
     *,
     recorded: Collection[str] = (),
-    lengths: Array | None = None,
+    text_lengths: Array | None = None,
     remat: bool = False,
     donate: bool = False,
 ) -> tuple[Array, Any, dict[str, Array]]:
     """Token ids [..., seq], or their embeddings, through all the layers and after what `cache` holds.
 
     Gives the last layer's output [..., seq, width], the longer cache, and the `recorded` sites.
-    `lengths` [...] are those of the whole texts, if these tokens are only their starts.
+    `text_lengths` [...] tell LongRoPE how long the whole texts are, if these tokens are only their starts.
     """
-    x, outer, layers, cache = embed_and_place(model, tokens, embeddings, cache, recorded, lengths)
+    x, outer, layers, cache = embed_and_place(model, tokens, embeddings, cache, recorded, text_lengths)
     states = list(cache.layers if cache else [None] * len(layers))
     run = functools.partial(_compiled_block, remat=remat, donate=donate)
     x, seen = run_layers(blocks_of(model), layers, x, states, run)
     named = {f"blk.{i}.{site}": value for i, own in seen.items() for site, value in own.items()}
-    return as_given(x, outer.order), cache and replace(cache, layers=tuple(states)), outer.seen | named
+    cache = None if cache is None else replace(cache, layers=tuple(states))
+    return as_given(x, outer.order), cache, outer.seen | named
 
 
 def embed_and_place(
@@ -66,21 +70,21 @@ def embed_and_place(
     embeddings: Any = None,
     cache: Cache | None = None,
     recorded: Collection[str] = (),
-    lengths: Array | None = None,
+    text_lengths: Array | None = None,
 ) -> tuple[Array, Context, dict[int, Context], Any]:
-    """The first layer's input, the model's context and each layer's, and the cache with its new lengths."""
+    """The first layer's input, a `Context` for the model and for each layer, and the cache's new lengths."""
     config, real = model.config, real_tokens(embeddings if tokens is None else tokens)
     if cache is None and (seq := real.shape[-1]) > config.context_length:
         raise ValueError(f"{seq:,} tokens do not fit the model's context of {config.context_length:,}")
     if cache and len(cache.layers) < len(model.layers):
         raise ValueError(f"a cache for {len(model.layers)} layers needs a config with as many")
-    order = packing_order(real)
-    tokens, embeddings = packed(tokens, order), packed(embeddings, order)
+    order = order_of(real)  # From here on, a sequence's padding comes after its tokens.
+    tokens, embeddings = padding_last(tokens, order), padding_last(embeddings, order)
     real = None if cache is None and isinstance(real, np.ndarray) and real.all() else real
-    empty = cache and replace(cache, layers=())
-    x, place, rotations, ends = _start(without_layers(model), tokens, embeddings, real, empty, lengths)
+    counted = None if cache is None else replace(cache, layers=())
+    x, place, rotations, ends = _start(without_layers(model), tokens, embeddings, real, counted, text_lengths)
 
-    place |= {"order": order, "capacity": cache and cache.capacity}
+    place |= {"order": order, "capacity": None if cache is None else cache.capacity}
     outer = _outer(model, hooks=model.hooks, recorded=frozenset(recorded), **place)
     x = outer.site("embed", x)
     own_embeddings = _per_layer_embeddings(without_layers(model), x, tokens) if config.per_layer_width else ()
@@ -98,11 +102,11 @@ def embed_and_place(
         )
         for i, (block, weights) in enumerate(zip(blocks_of(model), model.layers, strict=True))
     }
-    return x, outer, layers, cache and replace(cache, lengths=ends)
+    return x, outer, layers, None if cache is None else replace(cache, lengths=ends)
 
 
 @jax.jit
-def _start(model: "Model", tokens: Any, x: Any, real: Any, cache: Cache | None, lengths: Any) -> Any:
+def _start(model: "Model", tokens: Any, x: Any, real: Any, cache: Cache | None, text_lengths: Any) -> Any:
     """The embeddings, where the tokens lie, each rope's tables, and the cache's new lengths."""
     x = model.embed(tokens) if x is None else x
     *batch, seq, _ = x.shape
@@ -115,11 +119,11 @@ def _start(model: "Model", tokens: Any, x: Any, real: Any, cache: Cache | None, 
         # A sequence that does not fit writes nothing, and `checked_logits` gives it NaN from then on.
         fits = (starts >= 0) & (ends <= cache.capacity)
         counts, ends = jnp.where(fits, counts, 0), jnp.where(fits, ends, cache.capacity + 1)
-        lengths = np.int32(cache.capacity) if cache.planned is None else cache.planned
-    elif lengths is None:
-        lengths = np.int32(seq) if counts is None else counts
+        text_lengths = np.int32(cache.capacity) if cache.planned is None else cache.planned
+    elif text_lengths is None:
+        text_lengths = np.int32(seq) if counts is None else counts
     place = {"positions": jnp.broadcast_to(positions, (*batch, seq)), "counts": counts, "starts": starts}
-    return x, place, [rope.rotation(positions, lengths) for rope in model.config.ropes], ends
+    return x, place, [rope.rotation(positions, text_lengths) for rope in model.config.ropes], ends
 
 
 @jax.jit
@@ -163,15 +167,17 @@ def run_block(block: Block, ctx: Context, x: Array, state: Any) -> tuple[Array, 
     if unknown := [name for name in ctx.weights if name not in slots]:
         raise ValueError(f"{unknown[0]!r} is no weight of this layer; its weights are {listed(slots)}")
 
-    def scaled(y: Array, half: int) -> Array:
-        y = ctx.norm(y, block.post_norms[half]) if block.post_norms else y
+    def normed(y: Array, stems: tuple[str, str] | None, half: int) -> Array:
+        return ctx.norm(y, stems[half]) if stems else y
+
+    def scaled(y: Array) -> Array:
         return y if block.residual_scale == 1 else y * block.residual_scale
 
-    y, state = block.mixer(ctx, ctx.site("attn_in", ctx.norm(x, block.norms[0])), state)
-    x += ctx.site("attn_out", scaled(y, 0))
-    y = block.ffn(ctx, ctx.site("ffn_in", ctx.norm(x, block.norms[1])), x)
-    x += ctx.site("ffn_out", scaled(y, 1))
-    return block.last(ctx, x, x) if block.last else x, state, ctx.seen
+    y, state = block.mixer(ctx, ctx.site("attn_in", normed(x, block.norms, 0)), state)
+    x += ctx.site("attn_out", scaled(normed(y, block.post_norms, 0)))
+    y = block.ffn(ctx, ctx.site("ffn_in", normed(x, block.norms, 1)), stream=x)
+    x += ctx.site("ffn_out", scaled(normed(y, block.post_norms, 1)))
+    return block.last(ctx, x, stream=x) if block.last else x, state, ctx.seen
 
 
 def head(model: "Model", x: Array) -> Array:
@@ -182,7 +188,7 @@ def head(model: "Model", x: Array) -> Array:
 
 
 def _compiled_block(block: Block, ctx: Context, x: Array, state: Any, *, remat: bool, donate: bool) -> Any:
-    """Layers are compiled one by one, so outside `jit` each kind of layer is one program."""
+    """`run_block` inside `jax.jit` and a checkpoint. Outside `jit`, each kind of layer is one program."""
     # A hook may hold traced values or have effects, so a layer with one is left to the caller's `jit`.
     run = _checkpointed if ctx.hooks else _in_place if donate else _copying
     return run(block, ctx, x, state, remat)
@@ -330,6 +336,9 @@ class Model:
 
     def with_adapter(self, adapter: Adapter | None) -> "Model":
         """The model with a LoRA adapter, on top of any that it has."""
+        if not isinstance(adapter, Mapping | None):
+            hint = ": to use a cache, call model.extend(tokens, cache)" * isinstance(adapter, Cache)
+            raise TypeError(f"an adapter is a dict of LowRank, got {type(adapter).__name__}{hint}")
         if not adapter:
             return self
         check_adapter(adapter, targets_of(self))

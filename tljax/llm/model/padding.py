@@ -61,14 +61,14 @@ def real_tokens(inputs: Any) -> Any:
     return ~((inputs == 0) & xp.signbit(inputs)).all(-1)
 
 
-def packing_order(real: Any) -> Array | None:
+def order_of(real: Any) -> Array | None:
     """The places [..., seq] of the tokens and then of the padding, or None where nothing has to move."""
     if real.shape[-1] < 2 or (isinstance(real, np.ndarray) and (real[..., 1:] <= real[..., :-1]).all()):
         return None
     return jnp.argsort(~real, -1)
 
 
-def packed(x: Any, order: Array | None, axes: tuple[int, ...] | None = None) -> Any:
+def padding_last(x: Any, order: Array | None, axes: tuple[int, ...] | None = None) -> Any:
     """x [..., seq, ...] with its tokens first. `axes` are those that run over tokens, if not the usual."""
     if order is None or x is None:
         return x
@@ -79,5 +79,5 @@ def packed(x: Any, order: Array | None, axes: tuple[int, ...] | None = None) -> 
 
 
 def as_given(x: Any, order: Array | None, axes: tuple[int, ...] | None = None) -> Any:
-    """The reverse of `packed`."""
-    return x if order is None else packed(x, jnp.argsort(order, -1), axes)
+    """The reverse of `padding_last`."""
+    return x if order is None else padding_last(x, jnp.argsort(order, -1), axes)

@@ -47,7 +47,9 @@ def next_token_scores(model: Model, tokens: Array, labels: Array, remat: bool) -
         _places(labels) <= jnp.where(labels >= 0, _places(labels), -1).max(-1)[..., None]
     )
     inputs = inputs if model.hooks else jnp.where(needed, inputs, -1)
-    return label_scores(model, forward(model, inputs, lengths=needed.sum(-1) + 1, remat=remat)[0], labels)
+    return label_scores(
+        model, forward(model, inputs, text_lengths=needed.sum(-1) + 1, remat=remat)[0], labels
+    )
 
 
 def label_scores(model: Model, hidden: Array, labels: Array) -> Array:

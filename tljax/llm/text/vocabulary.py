@@ -16,7 +16,7 @@ PREFIX = "tokenizer.ggml."
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _SWITCHED_OFF = ("normalizer.lowercase", "normalizer.strip_accents", "remove_extra_whitespaces")
 # Files often leave a token's role unsaid, so llama.cpp knows some tokens by their text.
-# These are fill-in-the-middle tokens, by the keys that would name them. Where one does, the texts mean nothing.
+# Fill-in-the-middle tokens, by the keys that would name them. Where one does, the texts mean nothing.
 _INFILL_MARKERS = {
     "fim_pre prefix": "<|fim_prefix|> <fim-prefix> <fim_prefix> <｜fim▁begin｜> <PRE> ▁<PRE> <|code_prefix|> "
     "<|prefix|>",
