@@ -19,6 +19,7 @@ from tljax.llm.model.config import Config
 from tljax.llm.model.forward import Model
 from tljax.llm.model.sampling import Sampler, choose
 from tljax.llm.text import Tokenizer
+from tljax.llm.text.messages import Tools
 from tljax.llm.text.stream import Generated, StopStrings
 from tljax.llm.text.template import shared_length
 
@@ -29,7 +30,6 @@ CONTINUATION_TOKENS = 256
 Reason = Literal["end", "stop", "max_tokens", "context"]
 # Text, a list of messages, or token ids, which may also come as an array.
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
-Tools = Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)

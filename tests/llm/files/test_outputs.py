@@ -28,6 +28,7 @@ EXISTING = {
     "metrics": "trained.metrics.jsonl",
     "answers": "answers.jsonl",
     "records": "data.jsonl",
+    "records with scores": "scored.jsonl",
     "sheet": "sheet.csv",
     "importance matrix": "imatrix.gguf",
     "shard": "split-00002-of-00002.gguf",
@@ -99,6 +100,7 @@ def originals(tmp_path_factory):
         llm.save_control_vector("vector.gguf", {1: np.zeros(64)}, other)
         write_lines(folder / "one.jsonl", RECORDS[:1])
         assert main(["evaluate", "model.gguf", "one.jsonl", "-o", "answers.jsonl"]) == 0
+        write_lines(folder / "scored.jsonl", [RECORDS[0] | {"tokens": 12, "loss": 0.3}])
         Path("sheet.csv").write_text("prompt,completion\na,b\n")
         write_gguf("imatrix.gguf", {"general.type": "imatrix"}, [Tensor.from_array("a", np.ones(1, "f4"))])
         write_checkpoint(folder / "folder", "llama")

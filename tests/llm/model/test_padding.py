@@ -44,7 +44,6 @@ def test_logits_whole_and_cached(stored_model, name):
 def test_embeddings_remember_their_padding(model, transform):
     streams = transform(lambda tokens: model.hidden_states(0.5 * model.embed(tokens)))(PADDED)
     close(without_padding(streams[-1]), twice(model.hidden_states(0.5 * model.embed(TEXT))[-1]))
-    assert not np.asarray(streams[0])[~REAL].any()
 
 
 def test_an_embedding_of_zeros_is_no_padding(model):
@@ -79,6 +78,27 @@ def test_scores_losses_and_their_gradients(model):
     assert_trees_close(loss(adapter, model, PADDED, mask), loss(adapter, model, TEXT, TEXT % 3 > 0), 1e-4)
     dpo = jax.jit(functools.partial(llm.lora.dpo_loss, adapter, model))
     close(dpo(PADDED[0], None, PADDED[1, :20], None), dpo(TEXT, None, TEXT[:16], None))
+
+
+def test_norms_of_activations_stay_finite(model):
+    def size(x):
+        return jax.numpy.linalg.norm(x, axis=-1, keepdims=True)
+
+    def steered(v, tokens):
+        hooks = {"blk.*.out": lambda x: x + 0.1 * size(x) * v, "blk.1.attn_in": lambda x: 8 * x / size(x)}
+        return llm.log_probs(model.with_hooks(hooks), tokens).sum()
+
+    def pooled(scale, tokens):
+        last = model.hidden_states(scale * model.embed(tokens))[-1]
+        return (last / size(last) * (tokens >= 0)[..., None]).sum()
+
+    for function in (steered, pooled):
+        both = jax.jit(jax.value_and_grad(function))
+        assert_trees_close(both(0.5, PADDED[1]), both(0.5, TEXT), 1e-3)
+
+
+def test_decoding_skips_it(tiny):
+    assert tiny[1].decode(PADDED[1]) == tiny[1].decode(TEXT)
 
 
 def test_samples(model):

@@ -81,3 +81,10 @@ def test_top_k_does_not_sort_the_vocabulary():
         Sampler.of(0.8, 40, 0.95, 0.05), np.zeros((1, 5000), np.float32), KEY
     )
     assert " sort(" not in lowered.compile().as_text()
+
+
+def test_sampling_under_shard_map(model):
+    greedy = functools.partial(llm.sample, key=KEY, max_tokens=3, temp=0)
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), ("data",))
+    split = jax.shard_map(greedy, mesh=mesh, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P("data"))
+    np.testing.assert_array_equal(jax.jit(split)(model, PROMPTS).tokens, greedy(model, PROMPTS).tokens)

@@ -218,6 +218,5 @@ def test_bad_arguments():
         tokenizer.encode(b"Hello")
     with refused("not valid Unicode at character 1"):
         tokenizer.encode("a\udcff")
-    for token in (-1, 320):
-        with refused(f"token id {token} is outside the vocabulary of 320"):
-            tokenizer.decode([token])
+    with refused("token id 320 is outside the vocabulary of 320"):
+        tokenizer.decode([320])

@@ -30,6 +30,7 @@ KINDS = {
 _PEFT_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 # Of the files that a model's or an adapter's folder is read from.
 _FOLDER_SUFFIXES = {".safetensors", ".json", ".jinja", ".model", ".txt"}
+_ANSWER_KEYS = {"prompt", "expected", "answer", "match", "loss", "tokens", "preferred"}
 _MOST_LINE_BYTES = 64 << 20
 
 
@@ -171,7 +172,7 @@ def _kind_of_line(line: bytes) -> str:
         return "unknown"
     if "step" in keys:
         return "metrics" if keys & {"held_out_loss", "tokens_per_second"} else "unknown"
-    return "answers" if keys >= {"loss", "tokens"} else "unknown"
+    return "answers" if {"loss", "tokens"} <= keys <= _ANSWER_KEYS else "unknown"
 
 
 def _remove_abandoned(folder: Path) -> None:

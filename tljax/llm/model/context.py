@@ -109,11 +109,19 @@ class Context:
         """`value` after the site's hooks, which is also what is recorded. Both see the tokens as given."""
         if not self.watches(name):
             return value
-        hooks, order = self.hooks.get(name, ()), self.order
-        shown = apply_hooks(hooks, as_given(value, order, token_axes), as_given(self.positions, order))
+        hooks, order, real = self.hooks.get(name, ()), self.order, self.real
+        # Padding may be zeros, whose norm has no gradient. So users see ones there, and cannot change it.
+        if real is not None:
+            axis = token_axes[0] % value.ndim if token_axes else real.ndim - 1
+            real = jnp.expand_dims(real, [own for own in range(real.ndim - 1, value.ndim) if own != axis])
+        shown = as_given(value if real is None else jnp.where(real, value, 1), order, token_axes)
+        shown = apply_hooks(hooks, shown, as_given(self.positions, order))
         if name in self.recorded:
             self.seen[name] = shown
-        return padding_last(shown, order, token_axes) if hooks else value
+        if not hooks:
+            return value
+        changed = padding_last(shown, order, token_axes)
+        return changed if real is None else jnp.where(real, changed, value)
 
     def watches(self, site: str) -> bool:
         return site in self.hooks or site in self.recorded

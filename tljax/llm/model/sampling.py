@@ -23,6 +23,7 @@ from tljax.llm.model.forward import Model, advance, checked_logits
 from tljax.llm.model.hooks import jit_unless_hooked
 from tljax.llm.model.padding import checked_inputs, real_tokens
 from tljax.ops._arrays import with_rank
+from tljax.ops._rule import match_varying
 
 
 class Sample(NamedTuple):
@@ -185,4 +186,5 @@ def _sample(
     # A traced prompt that is all padding has no last token, and gives NaN.
     last = jnp.where(real.any(-1), seq - 1 - real[..., ::-1].argmax(-1), seq)[..., None, None]
     logits = checked_logits(model, jnp.take_along_axis(hidden, last, -2, mode="fill")[..., 0, :], cache)
-    return lax.while_loop(unfinished, decode, emit(0, jnp.ones(batch, bool), out, logits, cache))[2]
+    running, *_ = match_varying(jnp.ones(batch, bool), logits)
+    return lax.while_loop(unfinished, decode, emit(0, running, out, logits, cache))[2]

@@ -177,7 +177,9 @@ class Tokenizer:
 
     def _to_bytes(self, token: int, special: bool) -> bytes:
         token, tokens = operator.index(token), self._vocabulary.tokens
-        if not 0 <= token < len(tokens):
+        if token < 0:  # padding
+            return b""
+        if token >= len(tokens):
             raise ValueError(f"token id {token} is outside the vocabulary of {len(tokens)}")
         kind = self._vocabulary.types[token]
         if kind in (TokenType.NORMAL, TokenType.BYTE):

@@ -14,7 +14,7 @@ from jax import Array
 from tljax.llm import data
 from tljax.llm.data.fields import Columns
 from tljax.llm.data.sources import Source
-from tljax.llm.decoding import Decoder
+from tljax.llm.decoding import Decoder, padded
 from tljax.llm.files import ModelFile
 from tljax.llm.files.loading import read_model
 from tljax.llm.model.config import Config
@@ -214,10 +214,7 @@ def _batched(texts: Sequence[np.ndarray], length: int) -> np.ndarray:
         while waiting and len(row) + len(waiting[0]) <= length:
             row += waiting.popleft().tolist()
     size = max(_BATCH_TOKENS // length, 1)
-    ids = np.full((len(rows) + -len(rows) % size, length), -1, np.int32)
-    for place, row in zip(ids, rows, strict=False):
-        place[: len(row)] = row
-    return ids.reshape(-1, size, length)
+    return padded(rows + [[]] * (-len(rows) % size), length).reshape(-1, size, length)
 
 
 def drawn(p: Array, chances: Array) -> Array:
