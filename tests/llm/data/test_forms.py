@@ -32,6 +32,11 @@ SAME = {
         *({"text": "q", name: "a"} for name in ("label", "summary", "target")),
         {"text": "q", "label": 3, "label_text": "a"},
         {"article": "q", "highlights": "a"},
+        *({"question": "q", name: ["a", "b"]} for name in ("answer", "answers")),
+        {"question": "q", "answers": "{'text': ['a', 'b'], 'answer_start': [0, 2]}"},
+        {"instruction": "q", "input": "", "context": "", "output": "a"},
+        {"prompt": "q", "completion": "a", "text": None},
+        {"user": "q", "assistant": "a"},
         {"prompt": "q", "completion": "a", "label": True, "notes": ""},
         {"problem": "q", "solution": "a", "images": []},
         {"prompt": [Q], "completion": "a", "system": float("nan")},
@@ -55,7 +60,17 @@ SAME = {
         {"question": "q", "passages": ["c"], "answer": "a"},
         {"instruction": "q", "text": "c", "output": "a"},
     ],
+    "user:q\n\na$assistant:«a$»": [{"instruction": "q", "text": "a", "output": "a"}],
+    "user:q\n\nq?$assistant:«a$»": [{"prompt": "q", "text": "q?", "completion": "a"}],
+    "user:q\n\nit's\n\nc$assistant:«a$»": [
+        {"question": "q", name: cell, "answer": "a"}
+        for name in ("passages", "context")
+        for cell in (["it's", "c"], """["it's", 'c']""", """["it's"\n 'c']""")
+    ],
+    "user:q\n\n['c']$assistant:«['a']$»": [{"instruction": "q", "input": "['c']", "answer": "['a']"}],
     "user:q\n\nA. x\nB. y$assistant:«y$»": [
+        {"question": "q", "choices": "['x' 'y']", "answer": "1"},
+        {"question": "q", "option_a": "x", "option_b": "y", "option_c": "", "answer": 1},
         {"question": "q", "choices": ["x", "y"], "answer": 1},
         {"question": "q", "options": '["x", "y"]', "answer": "1"},
         {"question": "q", "options": {"A": "x", "B": "y"}, "answer": "y"},
@@ -152,7 +167,23 @@ def test_a_field_is_honoured(expected, record):
         ({"messages": [Q, A], "choices": ["x", "y"]}, "'choices' has no place"),
         ({"question": "q", "choices": ["x", "y"], "answer": 2}, "not an index from 0 to 1"),
         ({"instruction": "q", "source": "s", "target": "a"}, "'source', which would not"),
-        *(({"prompt": "q", "completion": "a", "text": t}, "'text', which would not") for t in ("a", "q?")),
+        ({"instruction": "q", "input": "", "text": "t", "output": "a"}, "'text', which would not"),
+        *(
+            ({"question": "q", "choices": choices, "answer": 1}, "'choices' is not a list")
+            for choices in ("[10 20 30]", "('red', 'green')", "red|green|blue", "red\ngreen")
+        ),
+        ({"question": "q", "A": "x", "B": "", "C": "y", "D": "z", "answer": 2}, "choices or inputs"),
+        (
+            {"question": "q", "option_a": "x", "option_c": "y", "option_d": "z", "answer": 2},
+            "choice is empty",
+        ),
+        ({"messages": [Q, A], "label": 0}, "an answer to avoid"),
+        ({"question": "", "context": "c", "answer": "a"}, "'question' is empty"),
+        ({"question": "q", "passage": "", "answer": "a"}, "'passage' is empty"),
+        *(({"question": "q", "answers": none}, "'answers' is empty") for none in ([], {"text": []})),
+        ({"question": "q", "answers": ["x", "y"], "correct_index": 1}, "'correct_index', which would not"),
+        ({"question": "q", "choices": ["x", "y"], "answer": [0, 1]}, "'answer' should be a string"),
+        ({"question": "q", "output": ["x", "y"]}, "'output' should be a string"),
         ({"text": "t", "rating": 5}, "`columns` prompt=text,completion=rating, or .*`columns` rating=$"),
         ({"conversations": sharegpt(("narrator", "q"), ("gpt", "a"))}, "message 1 has the role 'narrator'"),
         ({"messages": [Q, assistant(None, tool_calls=[CALL | {"arguments": "{"}])]}, "arguments"),
@@ -194,10 +225,55 @@ def test_an_unknown_column_stops_with_two_remedies_that_work():
             assert read_shown(records, columns=columns) == [ROUND]
 
 
+@pytest.mark.parametrize(
+    ("record", "remedy", "prompt", "answer"),
+    [
+        ({"question": "q", "a": 10, "b": 5, "answer": 1}, "input=a,context=b", "q\n\n10\n\n5", "1"),
+        ({"question": "q", "a": 5, "b": 5, "answer": 2.5}, "input=a,context=b", "q\n\n5\n\n5", "2.5"),
+        ({"question": "q", "text": "q is in a.", "answer": "a"}, "context=text", "q\n\nq is in a.", "a"),
+        ({"instruction": "q", "text": "### q ### a", "output": "a"}, "text=", "q", "a"),
+        ({"question": "q", "options": "1) x 2) y", "answer": 1}, "context=options", "q\n\n1) x 2) y", "1"),
+        *(
+            ({"text": "t", name: 3}, f"prompt=text,completion={name}", "t", "3")
+            for name in ("label_id", "class_id", "category")
+        ),
+        *(
+            ({"instruction": "q", "source": "s", name: "a"}, "context=source", "q\n\ns", "a")
+            for name in ("translation", "summary")
+        ),
+        ({"text": "t", "source": "s", "summary": "a"}, "context=source,passage=text", "s\n\nt", "a"),
+        ({"user": "q", "text": "t", "output": "a"}, "prompt=user,passage=text", "q\n\nt", "a"),
+        ({"user": "alice123", "text": "t", "sentiment": "a"}, "user=", "t", "a"),
+        ({"instruction": "q", "text": "", "output": "a"}, "input=text", "q", "a"),
+        ({"instruction": "", "input": "q", "output": "a"}, "instruction=", "q", "a"),
+    ],
+)
+def test_an_unclear_record_stops_with_a_remedy_that_works(record, remedy, prompt, answer):
+    with pytest.raises(ValueError, match=f"^record 1: .*`columns` {remedy}(,|$)"):
+        data.read([record], TOKENIZER)
+    columns = dict(pair.split("=") for pair in remedy.split(","))
+    assert read_shown([record], columns=columns) == [f"user:{prompt}$assistant:«{answer}$»"]
+
+
+def test_alpaca_s_text_is_left_out_of_every_record():
+    records = [{"instruction": "q", "input": c, "output": "a", "text": f"# q # {c} # a"} for c in ("", "c")]
+    assert read_shown(records) == [ROUND, "user:q\n\nc$assistant:«a$»"]
+
+
+def test_squad():
+    answers = {"text": ["a", "b"], "answer_start": [0, 2]}
+    record = {"id": "1", "title": "T", "context": "a b", "question": "q", "answers": answers}
+    for columns in (None, {"completion": "answers"}):
+        assert read_shown([record], columns=columns) == ["user:q\n\na b$assistant:«a$»"]
+
+
 @pytest.mark.filterwarnings("error")
-def test_bookkeeping_is_listed_without_a_warning():
-    record = {"id": 1, "question": "q", "answer": "a", "Source": "s", "category": "c", "question_id": 2}
-    assert data.read([record], TOKENIZER).unused == ["id", "Source", "category", "question_id"]
+def test_every_unused_column_but_an_id_gives_a_warning():
+    record = {"ID": 1, "question": "q", "answer": "a"}
+    assert data.read([record], TOKENIZER).unused == ["ID"]
+    for name in ("Source", "category", "url", "question_id"):
+        with pytest.warns(data.DataWarning, match=f"not used: ID, {name}$"):
+            assert read_shown([record | {name: "x"}]) == [ROUND]
 
 
 def test_columns_can_keep_a_labelled_text_a_text():

@@ -40,6 +40,7 @@ def sheet(delimiter=",", header=("Question", "Answer"), end="\n"):
         ("wide.csv", sheet(end=",,\n").encode()),
         ("padded.csv", sheet(", ").encode()),
         ("joined.csv", (sheet() + "\ufeffQuestion,Answer\n").encode()),
+        ("quoted.csv", (sheet() + '\ufeff"Question","Answer"\n').encode("utf-8-sig")),
         ("packed.csv.gz", gzip.compress(sheet().encode())),
         ("packed.jsonl.gz", gzip.compress("\n".join(map(json.dumps, RECORDS)).encode())),
         ("wrapped.json", json.dumps({"data": RECORDS}).encode()),
@@ -131,6 +132,12 @@ def test_prose_with_a_line_like_a_header_stays_prose(tmp_path):
     assert read_shown(tmp_path / "d.txt") == ["«It goes:\nquestion, answer\nand so, on$»"]
 
 
+@pytest.mark.parametrize("text", ["\tOne.\n\tTwo.", "a\tb\nc\td\nProse."])
+def test_prose_with_tabs_stays_prose(tmp_path, text):
+    (tmp_path / "d.txt").write_text(text)
+    assert read_shown(tmp_path / "d.txt") == [f"«{text}$»"]
+
+
 def test_a_quote_in_a_tsv_may_be_only_a_character(tmp_path):
     (tmp_path / "d.tsv").write_text('prompt\tcompletion\n"So" he said\ta\n')
     assert read_shown(tmp_path / "d.tsv") == ['user:"So" he said$assistant:«a$»']
@@ -162,7 +169,8 @@ def test_a_quote_in_a_tsv_may_be_only_a_character(tmp_path):
         ("d.csv", b"text,label\na,1\nb,1\nTotal,2\n,\n", "d.csv:4: the last row is a total"),
         ("d.csv", b"text,label\na,b\nc,\n", "d.csv:3: 'label' is empty"),
         ("d.csv", b'question,choices,answer\nq,"[2, 1, 0]",0\n', "both a choice and an index"),
-        ("d.csv", b"question,choices,answer\nq,['x' 'y'],0\n", "at least two choices"),
+        ("d.csv", b"question,choices,answer\nq,['x'],0\n", "at least two choices"),
+        ("d.txt", "Written\tISO\r\n3 May\t05-03\r\n".encode("utf-16"), "needs a header.*'Written', 'ISO'"),
         ("d.csv", b"prompt,completion\n", "no records"),
         ("d.csv.gz", gzip.compress(sheet().encode())[:-9], "incomplete gzip"),
         ("d.parquet", b"PAR1 cut short", "is not Parquet"),

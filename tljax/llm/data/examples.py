@@ -2,7 +2,7 @@
 
 import operator
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,9 +87,6 @@ class Examples(Sequence[Any]):
             return [self[at] for at in range(len(self))[index]]
         at = range(len(self))[operator.index(index)]
         return Pair(self._example(2 * at), self._example(2 * at + 1)) if self.are_pairs else self._example(at)
-
-    def __iter__(self) -> Iterator[Any]:
-        return (self[at] for at in range(len(self)))
 
     def __repr__(self) -> str:
         return f"<{self.summary()}>"

@@ -17,7 +17,7 @@ from tljax.llm.text.messages import REASONING_KEYS, ROLES, Message, check_calls
 NAMES: dict[str, tuple[str, ...]] = {
     "messages": ("conversations", "conversation"),
     "prompt": ("instruction", "question", "query", "problem", "user"),
-    "completion": ("output", "answer", "response", "solution", "target", "assistant"),
+    "completion": ("output", "answer", "answers", "response", "solution", "target", "assistant"),
     "input": (),
     "context": (),
     "passage": (
@@ -57,6 +57,8 @@ NAMES: dict[str, tuple[str, ...]] = {
 }
 _FIELD_OF = {name: field for field, others in NAMES.items() for name in (field, *others)}
 _STRUCTURE = re.compile(r"""\s*(\[\s*)?(\{\s*["']|\[\s*["']|\]\s*\Z)|\s*\[[-\d.\s]+,[-\d.,\s]+\]\s*\Z""")
+_STRING = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+["]""")
+STRINGS = re.compile(rf"\s*\[(?:\s*(?:{_STRING.pattern}),?)++\s*\]\s*")  # NumPy prints no commas.
 _MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
 MEDIA = ("image", "images", "image_url", "video", "videos", "audio", "audios")
 
@@ -120,6 +122,8 @@ def as_structure(value: Any, what: str) -> Any:
         return value.tolist() if hasattr(value, "tolist") else value
     if not _STRUCTURE.match(value):
         return value
+    if STRINGS.fullmatch(value):
+        value = f"[{','.join(_STRING.findall(value))}]"
     for parse in (json.loads, ast.literal_eval):  # pandas writes a list as Python prints it.
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(value.strip())
@@ -193,10 +197,10 @@ class Fields:
     def holds_messages(self, name: str | None) -> bool:
         """An answer may be JSON of its own, so a text counts only if it reads as turns of a conversation."""
         value = self.peek(name)
+        if isinstance(value, list):
+            return any(isinstance(item, Mapping) for item in value)
         if not isinstance(value, str):
-            return isinstance(value, list) or (
-                isinstance(value, Mapping) and ("role" in value or "from" in value)
-            )
+            return isinstance(value, Mapping) and ("role" in value or "from" in value)
         if not _MESSAGES.match(value) or not _SPEAKER.search(value):
             return False
         turns = _listed(as_structure(value, self.shown(name or "")))

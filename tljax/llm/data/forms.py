@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from tljax.llm.data.fields import (
     MEDIA,
     NAMES,
+    STRINGS,
     Columns,
     Fields,
     as_structure,
@@ -27,13 +28,15 @@ _MATERIAL = ("input", "context", "passage", "schema")
 _CHOICE_COLUMN = re.compile(r"(?:(?:option|choice)_?([a-j]|\d)|([a-j]))")
 _BOOKKEEPING = re.compile(
     r"(.*_)?(id|ids|idx|index|uid|uuid|guid|hash|url|timestamp)|qid|#|no\.?|nr\.?|row|_?index_level_\d+_?"
-    r"|(data_)?source|origin|dataset|subset|split|(sub_?)?category|tags?|lang|language|licen[sc]e|author"
+    r"|(data_)?source|origin|dataset|subset|split|lang|language|licen[sc]e|author"
     r"|date|(created|updated|modified)(_at|_on|_by)?|version|meta|metadata|file_?name|(token|word)_count"
 )
 # These describe a question that has its answer. Beside a bare text, they may be the label to learn.
 _DESCRIPTIONS = re.compile(
-    r"(.*_)?(subject|topic|domain|type|level|difficulty|score|rating|model)|(score|rating)_.*"
+    r"(.*_)?(subject|topic|domain|type|level|difficulty|score|rating|model)|(score|rating)_.*|(sub_?)?category|tags?"
 )
+_LABEL_ID = re.compile(r"(.*_)?(label|class|category|intent|topic|target|answer|correct)_(ids?|idx|index)")
+_WHOLE_NUMBER = re.compile(r"\s*(-?\d+)(\.0)?\s*")
 
 
 class Dialogue(NamedTuple):
@@ -96,17 +99,19 @@ def read_record(record: Any, columns: Columns) -> tuple[Content, list[str]]:
     return content, [*map(fields.spelled, fields.unread()), *fields.dropped, *unused]
 
 
-def is_bookkeeping(name: str) -> bool:
-    """Whether a column of this name says where a record is from, and so is no part of what it teaches."""
-    return bool(_BOOKKEEPING.fullmatch(normal(name)))
-
-
 def form_of(fields: Fields) -> Form | None:
     return next((form for form in FORMS if form.fits(fields)), None)
 
 
-def _empty(shown: str) -> ValueError:
-    return ValueError(f"{shown} is empty: fill it in, or delete the record")
+def _empty(shown: str, remedy: str = "") -> ValueError:
+    return ValueError(f"{shown} is empty: fill it in, or delete the record{remedy}")
+
+
+def _unclear(cause: str, how: str, use: str, *names: str) -> ValueError:
+    without = shlex.quote(",".join(f"{name}=" for name in names))
+    return ValueError(
+        f"{cause}: {how} with `columns` {shlex.quote(use)}, or leave it out with `columns` {without}"
+    )
 
 
 def _refuse_what_cannot_be_honoured(fields: Fields) -> None:
@@ -120,8 +125,10 @@ def _refuse_what_cannot_be_honoured(fields: Fields) -> None:
         if fields.text(name).strip() not in ("", "1", "1.0"):
             refuse(name, "but records cannot be weighted")
     for name in ("label", "kto_tag") if fields.find("completion", "messages") else ():
-        if str(fields.peek(name)).lower() in ("true", "false") and fields.text(name).lower() == "false":
+        if (label := str(fields.peek(name)).strip().lower()) in ("false", "0", "0.0"):
             refuse(name, "which marks an answer to avoid: give chosen and rejected instead")
+        if label == "true":
+            fields.take(name)
     if not (fields.find("chosen") and fields.find("rejected")):
         for name in fields.find("chosen", "rejected"):
             refuse(name, "but not the other answer of the pair")
@@ -137,29 +144,29 @@ def _refuse_unknown(fields: Fields, content: Content) -> None:
         value = fields.peek(name)
         if re.fullmatch(r"(column|unnamed:)_\d+", name):  # pandas saves the row numbers without a name.
             return str(value).isdigit()
-        if (
-            name == "text" and messages
-        ):  # A rendering has the question and the answer. A passage may have one.
+        if name == "text" and messages:  # as in Alpaca, where it is the whole record in a template
             return all(_repeats(value, message["content"]) for message in messages[-2:])
         if name in copies:
             return any(_repeats(value, message["content"]) for message in messages)
-        if name == "source" and fields.has("target"):
-            return False
+        if name == "source":
+            return not any(map(fields.has, ("target", "translation", "summary")))
+        if name == "title":  # as in SQuAD
+            return fields.has("context")
+        if _LABEL_ID.fullmatch(name):  # Beside it, `answers` would be the choices.
+            return not isinstance(content, str) and not fields.has("answers")
         is_description = not isinstance(content, str) and _DESCRIPTIONS.fullmatch(name)
-        return bool(is_bookkeeping(name) or is_description or name in fields.find("messages"))
+        return bool(_BOOKKEEPING.fullmatch(name) or is_description or name in fields.find("messages"))
 
     if unknown := [fields.spelled(name) for name in fields.unread() if not is_harmless(name)]:
         free = next((field for field in ("context", "input") if not fields.has(field)), "passage")
-        how, use = "put it in the prompt", f"{free}={unknown[0]}"
+        keeps_text = fields.has("text") and "text" not in fields.unread()  # A context would displace it.
+        how, use = "put it in the prompt", f"{free}={unknown[0]}" + ",passage=text" * keeps_text
         if isinstance(content, str):
             how, use = "learn it as the answer", f"prompt={fields.spelled('text')},completion={unknown[0]}"
         elif isinstance(content, Continuations):
             use = f"prompt={unknown[0]}"
-        without = ",".join(f"{name}=" for name in unknown)
-        raise ValueError(
-            f"the record has {', '.join(map(repr, unknown))}, which would not be used: {how} with `columns` "
-            f"{shlex.quote(use)}, or leave it out with `columns` {shlex.quote(without)}"
-        )
+        cause = f"the record has {', '.join(map(repr, unknown))}, which would not be used"
+        raise _unclear(cause, how, use, *unknown)
 
 
 def _repeats(value: Any, text: str | None) -> bool:
@@ -187,7 +194,7 @@ def _question_and_answer(fields: Fields, unused: list[str]) -> Dialogue:
         answered = "label_text"
     answered = answered or fields.one("completion") or fields.one("label")
     question, choices = _question(fields, asked, unused), _choices(fields)
-    if choices and not fields.holds_messages(answered):
+    if (choices or fields.find("choices")) and not fields.holds_messages(answered):
         answer = [turn("assistant", _picked(fields, answered or "", choices))]
     else:
         answer = _answer(fields, answered, unused)
@@ -292,26 +299,46 @@ def _question(fields: Fields, name: str | None, unused: list[str]) -> list[Messa
     if names and fields.holds_messages(names[0]):
         _refuse_beside(fields, names[0], *_MATERIAL, "choices")
         return _turns(fields, names[0], unused)
+    if not names and (blank := fields.find_blank("prompt")):
+        raise _empty(fields.shown(blank[0]), f", or leave it out with `columns` {fields.spelled(blank[0])}=")
+    if names == ["user"] and fields.find("text", "label") and not fields.has("assistant"):
+        user = fields.spelled("user")
+        use = f"prompt={user}" + ",passage=text" * fields.has("text")
+        raise _unclear(f"{user!r} may be a user's name", "put it in the prompt", use, user)
     parts = [*map(fields.text, names), *(_material(fields, each) for each in fields.find(*_MATERIAL))]
-    # A text is what the question is about, unless it is a copy of the record, or another field is that.
-    text, answers = fields.peek("text"), map(fields.peek, fields.find("completion", "label", "chosen"))
-    is_copy = bool(parts) and (_repeats(text, parts[0]) or text in answers)
-    if not (is_copy or fields.find(*_MATERIAL) or "prompt" in fields.columns):
-        parts.append(fields.text("text"))
+    # The columns decide whether a text is what the question is about. Alpaca's, beside an `input`, is not.
+    if not (fields.find(*_MATERIAL) or "prompt" in fields.columns or (names and fields.find_blank("input"))):
+        parts.append(_text_of_question(fields, parts))
     if choices := _choices(fields):
         parts.append("\n".join(f"{label}. {choice}" for label, choice in choices.items()))
     else:
         parts.append(fields.text(fields.one("choices")))
-    return [turn("user", "\n\n".join(filter(None, dict.fromkeys(parts))))]
+    return [turn("user", "\n\n".join(filter(None, parts)))]
+
+
+def _text_of_question(fields: Fields, asked: list[str]) -> str:
+    # A file that mixes forms has an empty text beside each `prompt`.
+    blank = fields.find_blank("passage") + ([] if fields.has("prompt") else fields.find_blank("text"))
+    if blank and not fields.has("text"):
+        name = fields.spelled(blank[0])
+        raise _empty(repr(name), f", or make it optional with `columns` {shlex.quote(f'input={name}')}")
+    text, name = fields.text("text"), fields.spelled("text")
+    answers = (str(fields.peek(each)) for each in fields.find("completion", "label", "chosen"))
+    if asked and _repeats(text, asked[0]) and any(_repeats(text, answer) for answer in answers):
+        cause = f"{name!r} has the question and the answer, so it may be a passage or a copy of the record"
+        raise _unclear(cause, "put it in the prompt", f"context={name}", name)
+    return text
 
 
 def _material(fields: Fields, name: str) -> str:
     """Passages are parted by empty lines. A schema may be any JSON."""
-    value = fields.peek(name)
+    value = fields.take(name)
+    if name in fields.find("context", "passage") and isinstance(value, str) and STRINGS.fullmatch(value):
+        value = fields.structure(name)
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
-        return "\n\n".join(fields.take(name))
+        return "\n\n".join(value)
     if isinstance(value, list | Mapping) and name in fields.find("passage", "schema"):
-        return json.dumps(check_json(fields.take(name), fields.shown(name)), ensure_ascii=False)
+        return json.dumps(check_json(value, fields.shown(name)), ensure_ascii=False)
     return fields.text(name)
 
 
@@ -343,27 +370,48 @@ def _choices(fields: Fields) -> dict[str, str]:
 
 def _picked(fields: Fields, name: str, choices: dict[str, str]) -> str:
     """The answer as it is, unless it is a choice's index, counted from 0: then that choice."""
-    answer, texts, given = fields.text(name), list(choices.values()), fields.peek(fields.one("choices"))
-    number = re.fullmatch(r"\s*(-?\d+)(\.0)?\s*", answer)
+    listed = fields.one("choices")
+    answer, texts, given = fields.text(name), list(choices.values()), fields.peek(listed)
+    number, cause = _WHOLE_NUMBER.fullmatch(answer), f"{fields.shown(name)} is {answer}"
+    if not listed and fields.has("a") and re.fullmatch(r"\s*[-+]?[\d.,]*\d\s*", answer):
+        raise ValueError(
+            f"{cause}, and the columns with letters for names may be choices or inputs: give the choice's "
+            "letter instead, or put them in the prompt with `columns` input=a,context=b"
+        )
+    if number and not choices:
+        raise ValueError(
+            f"{cause}, but {fields.shown(listed or '')} is not a list: write it as JSON, or, if the number "
+            f"is to be learned, use `columns` {shlex.quote('context=' + fields.spelled(listed or ''))}"
+        )
     if not number or number[1] in choices:
         return answer
+    if not listed and "".join(choices) not in string.digits + string.ascii_uppercase:
+        raise ValueError(f"{cause}, but a choice is empty: fill it in, or give the answer as text")
     indexed = texts[int(number[1])] if 0 <= int(number[1]) < len(texts) else None
     # Among choices that are numbers, only JSON's types tell an index from a value.
     is_typed = isinstance(given, list | Mapping) and not any(isinstance(item, int | float) for item in given)
     if answer in texts and (isinstance(fields.peek(name), str) if is_typed else indexed in (None, answer)):
         return answer
     if indexed is None or (answer in texts and not is_typed):
-        cause = "both a choice and an index" if indexed else f"not an index from 0 to {len(texts) - 1}"
-        raise ValueError(
-            f"{fields.shown(name)} is {answer}, which is {cause}: give the choice's letter instead"
-        )
+        what = "both a choice and an index" if indexed else f"not an index from 0 to {len(texts) - 1}"
+        raise ValueError(f"{cause}, which is {what}: give the choice's letter instead")
     return indexed
 
 
 def _answer(fields: Fields, name: str | None, unused: list[str]) -> list[Message]:
-    if name is not None and fields.holds_messages(name):
+    """Of several `answers` that are all right, as in SQuAD, the first."""
+    name = name or ""
+    spelled, shown = normal(fields.spelled(name)), fields.shown(name)
+    answer = fields.structure(name) if spelled == "answers" else fields.take(name)
+    if spelled == "answers" and isinstance(answer, Mapping):
+        answer = answer.get("text", answer)
+    elif fields.holds_messages(name):
         return _turns(fields, name, unused)
-    return [turn("assistant", fields.text(name))]
+    if spelled in ("answer", "answers") and isinstance(answer, list):
+        answer = next(iter(answer), "")
+    if is_blank(answer):
+        raise _empty(shown)
+    return [turn("assistant", as_text(answer, shown))]
 
 
 def _turns(fields: Fields, name: str, unused: list[str]) -> list[Message]:

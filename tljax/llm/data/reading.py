@@ -10,15 +10,7 @@ from typing import Any
 from tljax._extras import require
 from tljax.llm.data.examples import Examples
 from tljax.llm.data.fields import Columns, check_columns, normal
-from tljax.llm.data.forms import (
-    Content,
-    Continuations,
-    Dialogue,
-    Preference,
-    Segments,
-    is_bookkeeping,
-    read_record,
-)
+from tljax.llm.data.forms import Content, Continuations, Dialogue, Preference, Segments, read_record
 from tljax.llm.data.sources import PlainText, Source, name_of, records_of
 from tljax.llm.text import Tokenizer
 from tljax.llm.text.messages import Message, is_learned
@@ -63,7 +55,7 @@ def read(
         ValueError: for a record that cannot be read as it was meant, with its file and line.
 
     Warns:
-        DataWarning: if a record was truncated or left out, or more than bookkeeping was not used.
+        DataWarning: if a record was truncated or left out, or a column other than `id` was not used.
     """
     if max_length is not None:
         if not isinstance(max_length, int) or max_length < 2:
@@ -81,7 +73,7 @@ def read(
             except (ValueError, TypeError) as error:
                 raise ValueError(f"{place}: {error}") from None
     reader.finish()
-    if examples.truncated or examples.skipped or not all(map(is_bookkeeping, examples.unused)):
+    if examples.truncated or examples.skipped or any(normal(name) != "id" for name in examples.unused):
         warnings.warn(examples.summary(), DataWarning, stacklevel=2)
     return examples
 

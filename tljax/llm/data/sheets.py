@@ -37,6 +37,7 @@ class Row(NamedTuple):
 
 
 def read_csv(path: Path, text: str, columns: Columns, unused: list[str]) -> Records:
+    text = text.replace("\n\ufeff", "\n")  # Joining files leaves their byte order marks before their headers.
     found = csv_header(text, columns)
     if found is None:
         raise _no_header(path, (row for each in _DELIMITERS for row in _first_rows(text, each)))
@@ -59,6 +60,12 @@ def csv_header(text: str, columns: Columns) -> tuple[str, Row] | None:
     """The delimiter that gives the header most names, and that header."""
     headers = [(each, row) for each in _DELIMITERS if (row := _header(_first_rows(text, each), columns))]
     return max(headers, key=lambda found: found[1].width, default=None)
+
+
+def is_tab_table(text: str) -> bool:
+    """Whether tabs part each of the first lines into as many cells, and do not only indent them."""
+    rows = list(_first_rows(text, "\t"))
+    return len({len(row.cells) for row in rows}) == 1 and sum(row.width > 1 for row in rows) > 1
 
 
 def read_workbook(path: Path, columns: Columns, sheet: str | None, unused: list[str]) -> Records:

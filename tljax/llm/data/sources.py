@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from tljax.llm.data.fields import Columns, Fields
 from tljax.llm.data.forms import form_of
-from tljax.llm.data.sheets import Records, csv_header, read_csv, read_workbook
+from tljax.llm.data.sheets import Records, csv_header, is_tab_table, read_csv, read_workbook
 
 Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
@@ -98,7 +98,8 @@ def records_of(
         return _json_records(path, text, columns, unused)
     # Excel saves its "Unicode Text" as .txt. Prose can have a line such as "question, answer", but not first.
     found = csv_header(text, columns)
-    if columns or (found and len(found[1].cells) > 1 and (found[0] == "\t" or found[1].line == 1)):
+    has_header = found and len(found[1].cells) > 1 and (found[0] == "\t" or found[1].line == 1)
+    if columns or has_header or is_tab_table(text):
         return read_csv(path, text, columns, unused)
     return iter([(str(path), PlainText(text))])
 
