@@ -100,7 +100,7 @@ def test_the_gradient_of_the_embeddings_matches_finite_differences(model):
         (lambda model: model.with_weights({"output.weight": normal(3, 64)}), r"shape \(320, 64\)"),
         (lambda model: model.with_weights({"output_norm.weight": model.head}), "an array of floats"),
         (
-            lambda model: replace(model, layers=({**model.layers[0], "ffn_down.bais": normal(64)},))([1]),
+            lambda model: replace(model, layers=({**model.layers[0], "ffn_down.bais": normal(64)},) * 2)([1]),
             "no weight",
         ),
     ],
@@ -110,12 +110,13 @@ def test_bad_arguments_are_named(model, call, message):
         call(model)
 
 
-def test_only_layers_of_one_kind_can_be_dropped_without_the_config(model, stored_model):
-    shorter, mixed = replace(model, layers=model.layers[:1]), stored_model("gemma3")[0]
+def test_layers_are_dropped_together_with_the_config(model):
+    shorter = replace(model, layers=model.layers[:1])
+    with pytest.raises(ValueError, match="1 layers, but its config describes 2"):
+        shorter(TOKENS[:10])
+    shorter = replace(shorter, config=replace(model.config, layers=1))
     (stream,) = shorter.record(TOKENS[:10], "blk.*.out")[1].values()
     np.testing.assert_allclose(stream, model.hidden_states(model.embed(TOKENS[:10]))[1], atol=1e-5)
-    with pytest.raises(ValueError, match="5 layers, but its config describes 6"):
-        replace(mixed, layers=mixed.layers[1:])(TOKENS[:10])
 
 
 def test_a_token_reaches_its_first_matmul_through_three_files(model, monkeypatch):

@@ -11,6 +11,8 @@ from tljax.llm.text import Tokenizer
 
 
 class Example(NamedTuple):
+    """Token ids, and a mask of those to learn."""
+
     tokens: np.ndarray
     mask: np.ndarray  # true for the tokens that count in the loss
 

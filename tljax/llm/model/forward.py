@@ -58,7 +58,7 @@ def forward(
     x, outer, layers, cache = embed_and_place(model, tokens, embeddings, cache, recorded, text_lengths)
     states = list(cache.layers if cache else [None] * len(layers))
     run = functools.partial(_compiled_block, remat=remat, donate=donate)
-    x, seen = run_layers(blocks_of(model), layers, x, states, run)
+    x, seen = run_layers(model.config.blocks, layers, x, states, run)
     named = {f"blk.{i}.{site}": value for i, own in seen.items() for site, value in own.items()}
     cache = None if cache is None else replace(cache, layers=tuple(states))
     return as_given(x, outer.order), cache, outer.seen | named
@@ -76,8 +76,11 @@ def embed_and_place(
     config, real = model.config, real_tokens(embeddings if tokens is None else tokens)
     if cache is None and (seq := real.shape[-1]) > config.context_length:
         raise ValueError(f"{seq:,} tokens do not fit the model's context of {config.context_length:,}")
-    if cache and len(cache.layers) < len(model.layers):
-        raise ValueError(f"a cache for {len(model.layers)} layers needs a config with as many")
+    if len(model.layers) != config.layers:
+        raise ValueError(
+            f"the model has {len(model.layers)} layers, but its config describes {config.layers}: "
+            "replace the config too"
+        )
     order = order_of(real)  # From here on, a sequence's padding comes after its tokens.
     tokens, embeddings = padding_last(tokens, order), padding_last(embeddings, order)
     real = None if cache is None and isinstance(real, np.ndarray) and real.all() else real
@@ -100,7 +103,7 @@ def embed_and_place(
             rotation=rotations[config.ropes.index(block.mixer.rope)] if block.mixer.rope else None,
             embedding=own_embeddings[i] if own_embeddings else None,
         )
-        for i, (block, weights) in enumerate(zip(blocks_of(model), model.layers, strict=True))
+        for i, (block, weights) in enumerate(zip(config.blocks, model.layers, strict=True))
     }
     return x, outer, layers, None if cache is None else replace(cache, lengths=ends)
 
@@ -375,7 +378,7 @@ class Model:
     def _sites(self) -> list[str]:
         return [
             "embed",
-            *(f"blk.{i}.{site}" for i, block in enumerate(blocks_of(self)) for site in block.sites),
+            *(f"blk.{i}.{site}" for i, block in enumerate(self.config.blocks) for site in block.sites),
         ]
 
     def __repr__(self) -> str:
@@ -422,17 +425,6 @@ def without_layers(model: Model) -> Model:
     """The embedding and the head alone, which are a much smaller argument for a jitted function."""
     updates = {name: own for name, own in model.updates.items() if not name.startswith("blk.")}
     return replace(model, layers=(), hooks={}, updates=updates)
-
-
-def blocks_of(model: Model) -> tuple[Block, ...]:
-    """Where all layers are of one kind, users may drop or repeat some by replacing `layers` alone."""
-    blocks, count = model.config.blocks, len(model.layers)
-    if count != len(blocks) and len(set(blocks)) > 1:
-        raise ValueError(
-            f"the model has {count} layers, but its config describes {len(blocks)}, of several kinds: "
-            "replace the config too"
-        )
-    return blocks if count == len(blocks) else blocks[:1] * count
 
 
 def targets_of(model: Model) -> Targets:
