@@ -348,9 +348,9 @@ def _answer(
         )
         for prompt in prompts
     ]
-    return answers, _decode(Decoder(model, len(answers)), tokenizer, answers, sampling) if answers else iter(
-        ()
-    )
+    if not answers:
+        return [], iter(())
+    return answers, _decode(Decoder(model, len(answers)), tokenizer, answers, sampling)
 
 
 def _decode(

@@ -4,11 +4,12 @@ A `config` here is config.json, with the same typed look-ups as a GGUF's metadat
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from tljax.llm.families.gguf_keys import all_but_every
 from tljax.llm.files.model_file import ModelFile, shown
 from tljax.llm.model.rope import yarn_magnitude
 
@@ -160,11 +161,11 @@ def checked_head_dim(config: ModelFile, head_dim: int) -> int:
     return head_dim
 
 
-def layers_of_type(config: ModelFile, wanted: str, usual: Callable[[int], bool]) -> np.ndarray:
+def layers_of_type(config: ModelFile, wanted: str, usual: Sequence[bool]) -> np.ndarray:
     layers = config.setting("num_hidden_layers", int)
     types = config.metadata.get("layer_types")
     if types is None:
-        return np.array([usual(index) for index in range(layers)], bool)
+        return np.array(usual, bool)
     if not isinstance(types, list) or len(types) != layers:
         raise ValueError(f"{config.path}: layer_types should name the type of each of {layers} layers")
     if others := [kind for kind in types if kind not in (wanted, "full_attention")]:
@@ -172,9 +173,10 @@ def layers_of_type(config: ModelFile, wanted: str, usual: Callable[[int], bool])
     return np.array([kind == wanted for kind in types], bool)
 
 
-def all_but_every(config: ModelFile, key: str, period: int) -> Callable[[int], bool]:
-    period = max(config.setting(key, int, period), 1)
-    return lambda index: (index + 1) % period > 0
+def periodic_layers(config: ModelFile, key: str, period: int) -> tuple[bool, ...]:
+    """All layers but every nth, where `key` may give another n than `period`."""
+    layers = config.setting("num_hidden_layers", int)
+    return all_but_every(max(config.setting(key, int, period), 1), layers)
 
 
 def window(config: ModelFile, rope: RopeSettings) -> Written:
@@ -187,7 +189,8 @@ def optional_window(config: ModelFile, rope: RopeSettings, first: int | None = N
     if not config.setting("use_sliding_window", bool, False) or not window(config, rope):
         return {}
     start = config.setting("max_window_layers", int, 28) if first is None else first
-    slides = layers_of_type(config, "sliding_attention", lambda index: index >= start)
+    usual = [index >= start for index in range(config.setting("num_hidden_layers", int))]
+    slides = layers_of_type(config, "sliding_attention", usual)
     return window(config, rope) | {"attention.sliding_window_pattern": slides}
 
 

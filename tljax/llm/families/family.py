@@ -50,11 +50,14 @@ class Family:
 
     def feed_forward(self, config: Config, index: int) -> FeedForward:
         if not config.experts:
-            return MLP(config.layer_ffn_widths[index] if config.layer_ffn_widths else config.ffn_width)
+            return self.mlp(config, index)
         count, used, width, shared = config.experts
         return Experts(
             count, width, SoftmaxRouter(count, used), shared=SharedExpert(shared) if shared else None
         )
+
+    def mlp(self, config: Config, index: int) -> MLP:
+        return MLP(config.layer_ffn_widths[index] if config.layer_ffn_widths else config.ffn_width)
 
     # The GGUF.
 

@@ -16,7 +16,7 @@ from tljax.llm.model.attention import Attention
 from tljax.llm.model.block import Block, FeedForward, Slot, Slots, matrices, norms
 from tljax.llm.model.config import Config
 from tljax.llm.model.context import Context, Fusions
-from tljax.llm.model.feed_forward import MLP, Experts, SoftmaxRouter
+from tljax.llm.model.feed_forward import Experts, SoftmaxRouter
 from tljax.ops.norms import rms_norm_by_row
 
 _DEFAULTS = {
@@ -47,7 +47,7 @@ class LaterGemma(Family):
         return replace(super().attention(config, index), head_norms=True)
 
     def feed_forward(self, config: Config, index: int) -> FeedForward:
-        return MLP(config.layer_ffn_widths[index] if config.layer_ffn_widths else config.ffn_width, "gelu")
+        return replace(self.mlp(config, index), activation="gelu")
 
     def read_keys(self, keys: Keys, config: Config) -> Changes:
         window, base = gguf_keys.sliding(keys, config, 6), keys.positive("rope.freq_base_swa", float, 1e4)
@@ -61,7 +61,7 @@ class LaterGemma(Family):
         local = RopeSettings(config, layer_type="sliding_attention")
         if local.type != "default" or local.share != 1:
             raise ValueError(f"{config.path}: scaled or partial rope in sliding layers is not supported")
-        usual = checkpoint_config.all_but_every(config, "sliding_window_pattern", 6)
+        usual = checkpoint_config.periodic_layers(config, "sliding_window_pattern", 6)
         slides = checkpoint_config.layers_of_type(config, "sliding_attention", usual)
         return {
             "attention.sliding_window": config.setting("sliding_window", int),
@@ -105,7 +105,8 @@ class Gemma2(LaterGemma):
         }
 
     def write_keys(self, config: ModelFile, rope: RopeSettings) -> Written:
-        slides = checkpoint_config.layers_of_type(config, "sliding_attention", lambda index: index % 2 == 0)
+        usual = gguf_keys.all_but_every(2, config.setting("num_hidden_layers", int))
+        slides = checkpoint_config.layers_of_type(config, "sliding_attention", usual)
         return {
             "attention.sliding_window": config.setting("sliding_window", int),
             "attention.sliding_window_pattern": slides,

@@ -94,8 +94,8 @@ class SmolLM3(Family):
 
     def write_keys(self, config: ModelFile, rope: RopeSettings) -> Written:
         layers = config.setting("num_hidden_layers", int)
-        turns = checkpoint_config.all_but_every(config, "no_rope_layer_interval", 4)
-        pattern = config.metadata.get("no_rope_layers") or list(map(turns, range(layers)))
+        turns = checkpoint_config.periodic_layers(config, "no_rope_layer_interval", 4)
+        pattern = config.metadata.get("no_rope_layers") or list(turns)
         if pattern != list(gguf_keys.all_but_every(4, layers)):
             raise ValueError(f"{config.path}: no_rope_layers other than every fourth layer is not supported")
         return checkpoint_config.optional_window(config, rope)

@@ -116,7 +116,7 @@ class Qwen35(Qwen3VL):
         return super().read_keys(keys, config) | {"recurrence": recurrence}
 
     def write_keys(self, config: ModelFile, rope: RopeSettings) -> Written:
-        usual = checkpoint_config.all_but_every(config, "full_attention_interval", 4)
+        usual = checkpoint_config.periodic_layers(config, "full_attention_interval", 4)
         value_heads = config.setting("linear_num_value_heads", int)
         return super().write_keys(config, rope) | {
             "ssm.conv_kernel": config.setting("linear_conv_kernel_dim", int, 4),

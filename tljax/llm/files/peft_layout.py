@@ -17,7 +17,9 @@ Groups = Mapping[str, Mapping[str, int]]
 def is_unused(name: str, config: Config) -> bool:
     """Whether a GGUF name is of the keys or values in a layer that shares an earlier layer's."""
     match = re.match(r"blk\.(\d{1,9})\.attn_(k|v|k_norm)\b", name)
-    return match is not None and config.layers - config.shared_kv_layers <= int(match[1]) < config.layers
+    if match is None or (layer := int(match[1])) >= config.layers:
+        return False
+    return config.blocks[layer].mixer.source is not None
 
 
 class PeftLayout:

@@ -12,7 +12,7 @@ from jax import Array
 from tljax import ops
 from tljax.llm.model.adapter import LowRank
 from tljax.llm.model.hooks import Hooks, apply_hooks
-from tljax.llm.model.padding import as_given, padding_last
+from tljax.llm.model.padding import along_tokens, as_given, padding_last
 from tljax.ops._rows import skip_choices, skip_padding
 from tljax.ops.low_rank import add_low_rank
 from tljax.ops.norms import rms_norm_by_row
@@ -112,8 +112,7 @@ class Context:
         hooks, order, real = self.hooks.get(name, ()), self.order, self.real
         # Padding may be zeros, whose norm has no gradient. So users see ones there, and cannot change it.
         if real is not None:
-            axis = token_axes[0] % value.ndim if token_axes else real.ndim - 1
-            real = jnp.expand_dims(real, [own for own in range(real.ndim - 1, value.ndim) if own != axis])
+            real = along_tokens(real, value, token_axes[0] if token_axes else real.ndim - 1)
         shown = as_given(value if real is None else jnp.where(real, value, 1), order, token_axes)
         shown = apply_hooks(hooks, shown, as_given(self.positions, order))
         if name in self.recorded:

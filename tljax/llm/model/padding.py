@@ -68,13 +68,19 @@ def order_of(real: Any) -> Array | None:
     return jnp.argsort(~real, -1)
 
 
+def along_tokens(by_token: Array, x: Array, axis: int) -> Array:
+    """`by_token` [..., seq], shaped to broadcast against x, whose `axis` runs over the tokens."""
+    return jnp.expand_dims(
+        by_token, [own for own in range(by_token.ndim - 1, x.ndim) if own != axis % x.ndim]
+    )
+
+
 def padding_last(x: Any, order: Array | None, axes: tuple[int, ...] | None = None) -> Any:
     """x [..., seq, ...] with its tokens first. `axes` are those that run over tokens, if not the usual."""
     if order is None or x is None:
         return x
     for axis in axes or (order.ndim - 1,):
-        others = [own for own in range(order.ndim - 1, x.ndim) if own != axis % x.ndim]
-        x = jnp.take_along_axis(x, jnp.expand_dims(order, others), axis, mode="promise_in_bounds")
+        x = jnp.take_along_axis(x, along_tokens(order, x, axis), axis, mode="promise_in_bounds")
     return x
 
 

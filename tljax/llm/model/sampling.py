@@ -75,8 +75,8 @@ class Sampler:
         kept = jnp.ones(logits.shape, bool)
 
         if self.top_p is not None:
-            shares, top_p = jax.nn.softmax(logits), self.top_p
-            kept &= (jnp.cumsum(shares, -1) - shares < top_p) | (top_p >= 1)
+            shares = jax.nn.softmax(logits)
+            kept &= (jnp.cumsum(shares, -1) - shares < self.top_p) | (self.top_p >= 1)
         if self.min_p is not None:
             kept &= logits - peak >= jnp.log(self.min_p)
         # Slicing top_k's results would make XLA sort the whole vocabulary.
