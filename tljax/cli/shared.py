@@ -21,7 +21,7 @@ from tljax.llm.files.control_vector import read_control_vector
 from tljax.llm.files.loading import read_config, read_model
 from tljax.llm.lora.options import Options
 from tljax.llm.model.config import targets_among
-from tljax.quant.matmul import ACTIVATIONS, fastest_activations
+from tljax.ops.precision import MODES, fastest_activations
 
 _QUANTIZING = {"type", "size", "imatrix", "calibrate", "calibration_tokens"}
 _ARGUMENTS = (
@@ -170,7 +170,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         metavar="FILE:STRENGTH",
         help="the same, at another strength than 1",
     )
-    parser.add_argument("--activations", choices=ACTIVATIONS, help="default: int8 on a CPU, f32 elsewhere")
+    parser.add_argument("--activations", choices=tuple(MODES), help="default: int8 on a CPU, f32 elsewhere")
 
 
 class OpenedModel:

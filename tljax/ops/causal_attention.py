@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +32,7 @@ def causal_attention(
     softcap: float | None = None,
     watch: Watch = None,
     real: Array | None = None,
+    half: Any = None,
 ) -> Array:
     """Each query of [..., seq, heads, dim] sees the last `window` keys up to its own, or all of those.
 

@@ -79,6 +79,7 @@ def cached_attention(
     *,
     capacity: int,
     watch: Watch = None,
+    half: Any = None,
     **settings: Any,
 ) -> tuple[Array, KVCache | None]:
     """Apply rope, write any `new` k and v from the positions `starts` on, and attend causally.

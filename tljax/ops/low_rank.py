@@ -1,6 +1,7 @@
 """A low-rank update added to a matmul's output."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -15,7 +16,7 @@ from tljax.ops.recomputation import kept
 _FEW_ROWS = 16
 
 
-def add_low_rank(y: Array, x: Array, a: Array, b: Array, scale: float) -> Array:
+def add_low_rank(y: Array, x: Array, a: Array, b: Array, scale: float, half: Any = None) -> Array:
     """`y + scale · x @ a.T @ b.T`."""
     if x.size <= _FEW_ROWS * x.shape[-1]:
         return y + _through(None, x, a, b) * scale

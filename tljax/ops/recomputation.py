@@ -21,7 +21,7 @@ def kept(product: Array) -> Array:
 
 
 def checkpoint(
-    function: Callable[..., Any], *arguments: Any, keep_matmuls: bool, closes_over: bool
+    function: Callable[..., Any], *arguments: Any, keep_matmuls: bool, closes_over: bool, half: Any = None
 ) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     """`jax.checkpoint` for a layer, whose first result is [..., seq, width]. Gives it with its arguments.
 

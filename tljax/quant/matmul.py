@@ -12,11 +12,10 @@ from jax.typing import ArrayLike
 from tljax.ops._arrays import as_indices
 from tljax.ops._op import saturated
 from tljax.ops._rule import match_varying
+from tljax.ops.precision import precision_of
 from tljax.quant import kernels
 from tljax.quant.primitive import pull_back, qmatmul_p
 from tljax.quant.qtensor import QTensor, Spec
-
-ACTIVATIONS = ("f32", "int8", "integer")
 
 
 def qmatmul(
@@ -57,22 +56,11 @@ def qmatmul_each(
     experts: ArrayLike | None = None,
 ) -> list[Array]:
     """`qmatmul` of one x with several weights, sharing one kernel call."""
-    check_activations(activations)
+    precision_of(activations)
     for q in weights:
         if not isinstance(q, QTensor):
             raise TypeError(f"qmatmul takes a QTensor as its weight, got {type(q).__name__}; see tl.quantize")
     return _checked(x, tuple(weights), saturated(experts), activations, kernels.resolve(kernel))
-
-
-def fastest_activations(training: bool = False) -> str:
-    if jax.default_backend() != "cpu":
-        return "f32"
-    return "integer" if training else "int8"
-
-
-def check_activations(activations: str) -> None:
-    if activations not in ACTIVATIONS:
-        raise ValueError(f"activations must be one of {ACTIVATIONS}, got {activations!r}")
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
@@ -116,7 +104,7 @@ def _checked_choices(chosen: Array, x: Array) -> Array:
 def _apply(specs: tuple[Spec, ...], activations: str, kernel: str, x: Array, *others: Array) -> list[Array]:
     """`others` are the weights' leaves, after any choice of experts."""
     return qmatmul_p.bind(
-        x, *others, specs=specs, transposed=False, rounded=activations != "f32", kernel=kernel
+        x, *others, specs=specs, transposed=False, rounded=precision_of(activations).int8, kernel=kernel
     )
 
 

@@ -18,9 +18,9 @@ from tljax.llm.files.model_file import FLOAT_DTYPES, shown
 from tljax.llm.model.config import Config, model_slots
 from tljax.llm.model.forward import Model, fields_from
 from tljax.llm.text import Tokenizer
+from tljax.ops.precision import precision_of
 from tljax.quant import QTensor, memory
 from tljax.quant.layout import TILE_ROWS
-from tljax.quant.matmul import check_activations
 from tljax.quant.qtensor import Spec, make_spec, repack_into
 
 _READERS = 2
@@ -39,7 +39,7 @@ def load(source: str | os.PathLike[str], activations: str = "f32") -> tuple[Mode
 
     `activations="int8"` is ggml's mode, and faster on a CPU. "integer" also makes gradients faster.
     """
-    check_activations(activations)
+    precision_of(activations)
     file = open_model(source)
     config, tokenizer = read_config(file), Tokenizer.from_file(file)
     return read_model(file, config, activations), tokenizer

@@ -7,9 +7,10 @@ import jax
 
 from tljax.llm.files import ModelFile, Tensor
 from tljax.llm.files.loading import read_config
-from tljax.llm.model.cache import cache_dtype, state_types
+from tljax.llm.model.cache import state_types
 from tljax.llm.model.config import Config
 from tljax.llm.text import Tokenizer
+from tljax.ops.precision import precision_of
 
 __all__ = ["describe"]
 
@@ -99,7 +100,7 @@ def _memory(config: Config, weights: int) -> list[str]:
     """The cache is float16 with int8 activations, and float32 without."""
 
     def total(length: int, activations: str) -> str:
-        states = jax.tree.leaves(state_types(config, (), length, cache_dtype(activations)))
+        states = jax.tree.leaves(state_types(config, (), length, precision_of(activations).cache_dtype))
         return _size(weights + sum(math.prod(state.shape) * state.dtype.itemsize for state in states))
 
     lengths = sorted({min(_TYPICAL_CONTEXT, config.context_length), config.context_length})

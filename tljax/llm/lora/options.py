@@ -10,7 +10,7 @@ import numpy as np
 
 from tljax._extras import require
 from tljax.llm.lora.initialization import LINEAR_LAYERS, checked_alpha
-from tljax.quant.matmul import ACTIVATIONS
+from tljax.ops.precision import MODES
 
 
 def _option(default: Any, type: type, help: str, least: int | None = None, choices: Any = None) -> Any:
@@ -41,7 +41,7 @@ class Options:
     seed: int = _option(0, int, "decides the first adapter and the order of examples", least=0)
     remat: bool | None = _option(None, bool, "gradient checkpointing (default: on for large batches)")
     activations: str | None = _option(
-        None, str, "the precision of matmuls (default: integer on a CPU, f32 elsewhere)", choices=ACTIVATIONS
+        None, str, "the precision of matmuls (default: integer on a CPU, f32 elsewhere)", choices=tuple(MODES)
     )
 
     def __post_init__(self) -> None:

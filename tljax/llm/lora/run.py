@@ -33,8 +33,8 @@ from tljax.llm.lora.trainer import Trainer, in_any_process, same_in_all_processe
 from tljax.llm.model.adapter import LowRank
 from tljax.llm.model.config import targets_among
 from tljax.llm.text import Tokenizer
+from tljax.ops.precision import fastest_activations
 from tljax.quant import kernel_name
-from tljax.quant.matmul import fastest_activations
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT, _FEWEST_TO_SPLIT = 0.05, 32, 10
 _USUAL_BETA = 0.1

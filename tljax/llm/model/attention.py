@@ -66,6 +66,7 @@ class Attention(Mixer):
             bool(self.rope and self.rope.interleaved),
         )
         how: dict[str, Any] = {"scale": self.scale, "window": self.window, "softcap": self.softcap}
+        how["half"] = ctx.half
         if ctx.watches("attn_pattern"):  # With a cache, the pattern's keys are positions in that.
             axes = (-2, -1) if ctx.capacity is None else (-2,)
             how["watch"] = functools.partial(ctx.site, "attn_pattern", token_axes=axes)

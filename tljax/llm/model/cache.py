@@ -33,10 +33,6 @@ class Cache:
         return f"Cache(lengths={self.lengths}, capacity={self.capacity:,}, {size / 1e6:,.1f} MB)"
 
 
-def cache_dtype(activations: str) -> DTypeLike:
-    return jnp.float32 if activations == "f32" else jnp.float16
-
-
 def state_types(
     config: Config, batch_shape: tuple[int, ...], capacity: int, dtype: DTypeLike
 ) -> tuple[Any, ...]:

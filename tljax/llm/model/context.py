@@ -16,6 +16,7 @@ from tljax.llm.model.padding import along_tokens, as_given, padding_last
 from tljax.ops._rows import skip_choices, skip_padding
 from tljax.ops.low_rank import add_low_rank
 from tljax.ops.norms import rms_norm_by_row
+from tljax.ops.precision import precision_of
 from tljax.ops.recomputation import kept
 from tljax.ops.rotary import Rotation
 from tljax.quant import QTensor
@@ -79,7 +80,7 @@ class Context:
         for stem, w in matrices.items():
             y = results[stem] if stem in quantized else _dense(x, w, experts)
             for update in self.updates.get(stem, ()):
-                y = _updated(y, x, update, experts)
+                y = _updated(y, x, update, experts, self.half)
             y = kept(y) if stem in quantized else y
             if (bias := self.weights.get(f"{stem}.bias")) is not None:
                 y = ops.add(y, bias)
@@ -129,6 +130,11 @@ class Context:
         return f"{stem}.weight" in self.weights
 
     @property
+    def half(self) -> Any:
+        """The 16-bit type of the products, or None."""
+        return precision_of(self.activations).half
+
+    @property
     def real(self) -> Any:
         """Which tokens [..., seq] are not padding, or None if all are."""
         if self.counts is None:
@@ -143,9 +149,9 @@ def _dense(x: Array, w: Array, experts: Array | None) -> Array:
     return jax.nn.one_hot(experts, len(w)) @ jnp.einsum("...k,enk->...en", x, w)
 
 
-def _updated(y: Array, x: Array, update: LowRank, experts: Array | None) -> Array:
+def _updated(y: Array, x: Array, update: LowRank, experts: Array | None, half: Any) -> Array:
     if experts is None:
-        return add_low_rank(y, x, update.a, update.b, update.scale)
+        return add_low_rank(y, x, update.a, update.b, update.scale, half)
     narrow = _dense(x, update.a, experts) * update.scale
     spread = jax.nn.one_hot(experts, len(update.a))[..., None] * narrow[..., None, :]
     return y + jnp.einsum("...er,enr->...n", spread, update.b)

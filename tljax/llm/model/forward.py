@@ -18,7 +18,7 @@ from jax.typing import ArrayLike
 from tljax import ops
 from tljax.llm.model.adapter import Adapter, Targets, check_adapter
 from tljax.llm.model.block import Block, Slot
-from tljax.llm.model.cache import Cache, cache_dtype, check_cache, empty_cache, most_at_once
+from tljax.llm.model.cache import Cache, check_cache, empty_cache, most_at_once
 from tljax.llm.model.config import Config, by_layer, model_slots, targets_among
 from tljax.llm.model.context import Context, Updates, Weights
 from tljax.llm.model.hooks import Hook, Hooks, jit_unless_hooked, listed, matching
@@ -31,9 +31,9 @@ from tljax.llm.model.padding import (
     padding_last,
     real_tokens,
 )
+from tljax.ops.precision import precision_of
 from tljax.ops.recomputation import checkpoint
 from tljax.quant import QTensor
-from tljax.quant.matmul import check_activations
 
 # Runs one layer. It takes and gives what `run_block` does.
 Runner = Callable[[Block, Context, Array, Any], tuple[Any, Any, dict[str, Array]]]
@@ -208,6 +208,7 @@ def _checkpointed(block: Block, ctx: Context, x: Array, state: Any, remat: bool)
         state,
         keep_matmuls=not remat,
         closes_over=bool(ctx.hooks),
+        half=ctx.half,
     )
     return layer(*arguments)
 
@@ -315,7 +316,7 @@ class Model:
 
     def init_cache(self, capacity: int, batch_shape: int | Sequence[int] = ()) -> Cache:
         """An empty cache for `capacity` tokens in each sequence, or for the context if that is less."""
-        return empty_cache(self.config, capacity, batch_shape, cache_dtype(self.activations))
+        return empty_cache(self.config, capacity, batch_shape, precision_of(self.activations).cache_dtype)
 
     def extend(self, tokens: ArrayLike, cache: Cache) -> tuple[Array, Cache]:
         """The logits [..., new, vocab] of tokens that follow those in `cache`, and a cache that holds both.
@@ -372,7 +373,7 @@ class Model:
 
     def with_activations(self, activations: str) -> "Model":
         """The same weights, multiplied by "f32", "int8" or "integer" activations."""
-        check_activations(activations)
+        precision_of(activations)
         return replace(self, activations=activations)
 
     def _sites(self) -> list[str]:

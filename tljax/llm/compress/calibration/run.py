@@ -22,8 +22,8 @@ from tljax.llm.evaluation import Comparison, compare_states
 from tljax.llm.files import ModelFile, Tensor
 from tljax.llm.model.config import Config, model_slots
 from tljax.llm.text import Tokenizer
+from tljax.ops.precision import fastest_activations
 from tljax.quant.formats import FORMATS
-from tljax.quant.matmul import fastest_activations
 
 TOKENS = 8192
 _FEWEST_TOKENS, _MOST_TOKENS = 16, 1 << 20

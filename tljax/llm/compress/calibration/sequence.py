@@ -14,8 +14,8 @@ from tljax.llm.compress.writing import converted
 from tljax.llm.files import Tensor
 from tljax.llm.files.values import matrices_of, naming
 from tljax.llm.model.attention import Attention
+from tljax.ops.precision import fastest_activations
 from tljax.quant import QTensor
-from tljax.quant.matmul import fastest_activations
 
 # The maps whose outputs are added to the residual stream, and the site of what was added before them.
 _WRITERS = {"attn_output": None, "ssm_out": None, "ffn_down": "attn_out", "ffn_down_exps": "attn_out"}

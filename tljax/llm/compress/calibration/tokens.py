@@ -19,7 +19,7 @@ from tljax.llm.files import ModelFile
 from tljax.llm.files.loading import read_model
 from tljax.llm.model.config import Config
 from tljax.llm.text import Tokenizer
-from tljax.quant.matmul import fastest_activations
+from tljax.ops.precision import fastest_activations
 
 WINDOW = 256
 _BATCH_TOKENS = 512
