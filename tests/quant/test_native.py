@@ -188,8 +188,10 @@ def test_the_build_that_was_asked_for_is_in_use():
 DIGEST = """
 import hashlib, jax, numpy as np
 from tests.quant.test_native import normal, products, random_weight
+from tests.quant.test_native_flash_attention import PLAIN, both_passes, operands
 q = random_weight("Q4_K", 700, 1024)[0]
 results = [jax.jit(products)(normal(m, 1024), normal(m, 700), q) for m in (1, 230)]
+results += [both_passes(*operands(900, 800, 2, 1, 8, 8), **PLAIN | {"causal": c}) for c in (True, False)]
 print(hashlib.sha256(b"".join(np.asarray(y).tobytes() for y in jax.tree.leaves(results))).hexdigest())
 """
 
@@ -213,6 +215,7 @@ def test_narrower_instruction_sets(name):
     files = (
         __file__,
         here / "test_native_attention.py",
+        here / "test_native_flash_attention.py",
         here / "test_experts.py",
         here.parent / "ops" / "test_recurrence.py",
     )

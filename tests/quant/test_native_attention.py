@@ -75,6 +75,19 @@ def test_pieces_of_any_length_add_up_to_causal_attention(
     assert relative_error(got[..., 0], expected[..., 0]) < limit
 
 
+@pytest.mark.parametrize("softcap", [None, 2.0])
+def test_sinks_take_their_share_of_the_softmax(softcap):
+    q, k, v = normal(1, 40, 4, 8), normal(1, 40, 2, 8, seed=2), normal(1, 40, 2, 8, seed=3)
+    sinks, how = np.float32([[-np.inf, 0.5, 3, 200]]), {"scale": 0.4, "window": 9, "softcap": softcap}
+    unturned = np.ones((1, 40, 4), np.float32), np.zeros((1, 40, 4), np.float32)
+    operands = q, *unturned, np.int32([0]), np.int32([40])
+    got, *cache = attend(
+        *operands, *poisoned_cache(1, 2, 8, 0, "float32"), k, v, sinks, interleaved=True, **how
+    )
+    assert relative_error(got, calls.attention(q, k, v, sinks, causal=True, **how)[0]) < 1e-6
+    np.testing.assert_array_equal(attend(*operands, *cache, sinks, interleaved=True, **how)[0], got)
+
+
 @pytest.mark.parametrize(("start", "count"), [(191, 2), (-1, 2), (0, 3), (0, -1)])
 def test_a_place_outside_the_cache_is_refused(start, count):
     x, table, cache = normal(1, 2, 1, 8), normal(1, 2, 4), poisoned_cache(1, 1, 8, 0, "float32")

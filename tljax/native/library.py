@@ -23,6 +23,8 @@ _HANDLERS = (
     "experts_backward",
     "attend",
     "attend_shared",
+    "attention",
+    "attention_backward",
     "causal_conv1d",
     "delta_rule",
     "unit_rows",

@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "exponentials.h"
 #include "microkernel.h"
 #include "pool.h"
 #include "scratch.h"
@@ -22,33 +23,17 @@ struct AttentionShape {
   int64_t padded_dim() const { return ceil_div(dim, kPage) * kPage; }
 };
 
-// e^x for x <= 0, to about one part in ten million.
-INLINE Floats exp_of_negative(Floats x) {
-  const Floats shifted = fma(x, splat(1.44269504f), splat(0x1.8p23f)), power = shifted - 0x1.8p23f;
-  const Floats rest = fma(power, splat(2.12194440e-4f), fma(power, splat(-0.693359375f), x));
-  Floats series = splat(1.f / 5040);
-  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f}) series = fma(series, rest, splat(term));
-  return select(x < -87.f, Floats{}, series * Floats((Words(shifted) + 127) << 23));
-}
-
 // Replaces each score x by tanh(x * scale).
 inline void squash(float* scores, int64_t count, float scale) {
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const Floats x = load_floats(scores + i) * scale, decay = exp_of_negative(select(x < 0.f, x, -x) * 2.f);
-    const Floats size = (1.f - decay) / (1.f + decay);
-    store(scores + i, select(x < 0.f, -size, size));
-  }
+  for (int64_t i = 0; i < count; i += kLanes) store(scores + i, tanh_of(load_floats(scores + i) * scale));
 }
 
-// Turns scores[hidden:visible] into unnormalised weights and the rest into zeros. Gives their sum.
-inline float exponentiate(float* scores, int64_t hidden, int64_t visible, int64_t padded, float scale) {
+// Turns scores[hidden:visible] into unnormalised weights and the rest into zeros. Gives their sum, with the sink's.
+inline float exponentiate(float* scores, int64_t hidden, int64_t visible, int64_t padded, float scale, float sink) {
   std::fill(scores, scores + hidden, -INFINITY);
   std::fill(scores + visible, scores + padded, -INFINITY);
   Floats largest = splat(-INFINITY), sums{};
-  for (int64_t i = 0; i < padded; i += kLanes) {
-    const Floats some = load_floats(scores + i);
-    largest = select(some > largest, some, largest);
-  }
+  for (int64_t i = 0; i < padded; i += kLanes) largest = raised(largest, load_floats(scores + i));
   float peak = -INFINITY, sum = 0;
   for (int i = 0; i < kLanes; ++i) peak = std::max(peak, largest[i]);
   for (int64_t i = 0; i < padded; i += kLanes) {
@@ -57,7 +42,7 @@ inline float exponentiate(float* scores, int64_t hidden, int64_t visible, int64_
     sums += weights;
   }
   for (int i = 0; i < kLanes; ++i) sum += sums[i];
-  return sum;
+  return sink == -INFINITY ? sum : sum + std::exp(sink - peak * scale);
 }
 
 template <class Element>
@@ -66,6 +51,7 @@ struct CachedAttention {
   bool interleaved;                // whether rope pairs neighbours, or two halves
   float scale, softcap;            // a soft cap of 0 is none
   const float *q, *k, *v;          // [batch, length, heads or kv_heads, dim]; no k or v where the cache has them
+  const float* sinks;              // [batch, heads], or null: logits that join the softmax's denominator
   const float *cos, *sin;          // [batch, length, pairs]
   const int32_t *starts, *counts;  // [batch]: the first new position, and how many tokens are not padding
   Element* keys;                   // [batch, kv_heads, slots / kPage, dim, kPage]
@@ -165,7 +151,8 @@ struct CachedAttention {
     for (int r = 0; r < R; ++r) {
       float* own = scores + r * stride;
       if (softcap > 0) squash(own, seen, scale / softcap);
-      totals[r] = exponentiate(own, hidden(r) - origin, visible(r) - origin, padded, softcap > 0 ? softcap : scale);
+      const float sink = sinks ? sinks[b * shape.heads + head * group + (first + r) % group] : -INFINITY;
+      totals[r] = exponentiate(own, hidden(r) - origin, visible(r) - origin, padded, softcap > 0 ? softcap : scale, sink);
     }
 
     Strip* sums = reinterpret_cast<Strip*>(mixed);
