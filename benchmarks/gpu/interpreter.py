@@ -11,7 +11,7 @@ from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call
 from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 
 from tljax.quant import kernels, primitive
-from tljax.quant.kernels import pallas
+from tljax.quant.kernels import pallas, xla
 from tljax.quant.kernels.pallas.cards import Card
 
 # With so few multiprocessors, a small weight already gives each thread block several groups of rows.
@@ -36,9 +36,9 @@ def races_found() -> bool:
     return False
 
 
-@functools.partial(jax.jit, static_argnames=("specs", "transposed", "rounded", "kernel"))
+@functools.partial(jax.jit, static_argnames=("specs", "transposed", "precision", "kernel"))
 def _as_on_a_gpu(*operands: jax.Array, **params: Any) -> list[jax.Array]:
-    chosen = pallas.Tiled() if params["kernel"] == "xla" else pallas.Fused(CARD, PARAMS)
+    chosen = xla.Decoding() if params["kernel"] == "xla" else pallas.Fused(CARD, PARAMS)
     with mock.patch.object(kernels, "for_platform", return_value=chosen):
         return primitive._compute("cuda", None, *operands, **params)
 

@@ -21,6 +21,7 @@ from tests.quant.reference import (
     set_scales,
 )
 from tljax.native import calls, library
+from tljax.ops.precision import MODES
 from tljax.quant.formats import FORMATS
 from tljax.quant.kernels import native
 from tljax.quant.matmul import qmatmul_each
@@ -29,8 +30,8 @@ from tljax.quant.matmul import qmatmul_each
 def products(x, g, q):
     """The f32 product, the int8 product, and the gradient in f32 and in int16, straight from the kernel."""
     assert native.available()
-    forward = [native.forward(x, [q.data], [q.spec], int8)[0] for int8 in (False, True)]
-    return *forward, *(native.backward(g, q.data, q.spec, rounded) for rounded in (False, True))
+    forward = [native.forward(x, [q.data], [q.spec], MODES[mode])[0] for mode in ("f32", "int8")]
+    return *forward, *(native.backward(g, q.data, q.spec, MODES[mode]) for mode in ("f32", "integer"))
 
 
 def check(type, row_counts, n, k, scale=1e-2):
@@ -103,7 +104,7 @@ def test_an_int8_row_does_not_depend_on_its_batch(type):
 
 def test_a_rounded_gradient_row_does_not_depend_on_its_batch():
     q, g = random_weight("Q4_K", 300, 256)[0], normal(41, 300)
-    backward = jax.jit(lambda g, q: native.backward(g, q.data, q.spec, True))
+    backward = jax.jit(lambda g, q: native.backward(g, q.data, q.spec, MODES["integer"]))
     np.testing.assert_array_equal([backward(row[None], q)[0] for row in g], backward(g, q))
 
 
@@ -111,7 +112,7 @@ def test_a_rounded_gradient_takes_rows_of_any_size_and_the_largest_sums():
     w = np.ones((512, 32), np.float32)
     q, g = tl.quantize(w, "F16"), np.float32([1, -1e30, 1e-30, 0, 1, 1])[:, None].repeat(512, 1)
     g[4, 300], g[5, 7] = np.nan, np.inf
-    got = np.asarray(native.backward(g, q.data, q.spec, True))
+    got = np.asarray(native.backward(g, q.data, q.spec, MODES["integer"]))
     np.testing.assert_allclose(got[:4], g[:4] @ w, rtol=1e-5)
     assert not np.isfinite(got[4:]).any()
 
@@ -158,7 +159,7 @@ def test_the_library_checks_shapes_itself():
     q = random_weight("Q4_K", 16, 256)[0]
     assert native.available()
     with pytest.raises(Exception, match="shapes or types do not fit"):
-        native.forward(normal(1, 512), [q.data], [q.spec], False)[0].block_until_ready()
+        native.forward(normal(1, 512), [q.data], [q.spec], MODES["f32"])[0].block_until_ready()
 
 
 @pytest.mark.parametrize("wrong", [None, 1.1, np.nan])

@@ -10,6 +10,7 @@ from tljax.native import calls
 from tljax.ops._lowering import with_cpu_lowering
 from tljax.ops._rows import is_native
 from tljax.ops._rule import Gradients, apply_rule
+from tljax.ops.half import half_linear
 from tljax.ops.recomputation import kept
 
 # As in decoding, where a pass over b would show.
@@ -17,7 +18,9 @@ _FEW_ROWS = 16
 
 
 def add_low_rank(y: Array, x: Array, a: Array, b: Array, scale: float, half: Any = None) -> Array:
-    """`y + scale · x @ a.T @ b.T`."""
+    """`y + scale · x @ a.T @ b.T`, with the products' operands in the 16-bit type `half` if there is one."""
+    if half:
+        return y + half_linear(kept(half_linear(x, a, half)), b * scale, half)
     if x.size <= _FEW_ROWS * x.shape[-1]:
         return y + _through(None, x, a, b) * scale
     # Scaled once, b serves both passes, so a gradient has fewer kernels to compile.

@@ -13,6 +13,11 @@ class Precision(NamedTuple):
     int16_gradient: bool = False  # a kernel may round both operands of the backward product
 
     @property
+    def of_derivatives(self) -> "Precision":
+        """Derivatives pass straight through the rounding to integers."""
+        return self if self.half else MODES["f32"]
+
+    @property
     def cache_dtype(self) -> Any:
         return self.half or (jnp.float16 if self.int8 else jnp.float32)
 

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from tljax.ops._arrays import as_indices
 from tljax.ops._op import saturated
 from tljax.ops._rule import match_varying
-from tljax.ops.precision import precision_of
+from tljax.ops.precision import Precision, precision_of
 from tljax.quant import kernels
 from tljax.quant.primitive import pull_back, qmatmul_p
 from tljax.quant.qtensor import QTensor, Spec
@@ -26,10 +26,12 @@ def qmatmul(
     *,
     experts: ArrayLike | None = None,
 ) -> Array:
-    """`x[..., k] @ w.T` for a packed weight w [n, k], which is never dense as a whole.
+    """`x[..., k] @ w.T` for a packed weight w [n, k], of which no dense copy is kept.
 
-    The gradient is the fused `g @ w`; the weight has none. The result has x's dtype, and half precision
-    computes in float32.
+    The gradient is `g @ w`; the weight has none. The result has x's dtype, and sums are taken in float32.
+
+    `activations="bf16"` and `"f16"` multiply in that type, in both passes, which is fastest on a GPU or
+    a TPU. For float16 each row is scaled first, so x and the gradient may have any size that float32 holds.
 
     `activations="int8"` rounds x block by block, as ggml does, which is faster on a CPU and within about
     1% of the exact product. Gradients pass straight through the rounding. `"integer"` is the same
@@ -56,16 +58,16 @@ def qmatmul_each(
     experts: ArrayLike | None = None,
 ) -> list[Array]:
     """`qmatmul` of one x with several weights, sharing one kernel call."""
-    precision_of(activations)
+    precision = precision_of(activations)
     for q in weights:
         if not isinstance(q, QTensor):
             raise TypeError(f"qmatmul takes a QTensor as its weight, got {type(q).__name__}; see tl.quantize")
-    return _checked(x, tuple(weights), saturated(experts), activations, kernels.resolve(kernel))
+    return _checked(x, tuple(weights), saturated(experts), precision, kernels.resolve(kernel))
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _checked(
-    x: Array, weights: tuple[QTensor, ...], chosen: Array | None, activations: str, kernel: str
+    x: Array, weights: tuple[QTensor, ...], chosen: Array | None, precision: Precision, kernel: str
 ) -> list[Array]:
     x = jnp.asarray(x)
     if not jnp.issubdtype(x.dtype, jnp.floating):
@@ -88,7 +90,7 @@ def _checked(
         wide = jax.sharding.reshard(wide, sharding.update(spec=jax.P(*sharding.spec[:-1], None)))
     choices = () if chosen is None else (_checked_choices(chosen, x),)
     operands = match_varying(wide, *choices, *(q.data for q in weights))
-    results = _product(tuple(q.spec for q in weights), activations, kernel, *operands)
+    results = _product(tuple(q.spec for q in weights), precision, kernel, *operands)
     return [result.astype(x.dtype) for result in results]
 
 
@@ -101,21 +103,23 @@ def _checked_choices(chosen: Array, x: Array) -> Array:
     return chosen
 
 
-def _apply(specs: tuple[Spec, ...], activations: str, kernel: str, x: Array, *others: Array) -> list[Array]:
+def _apply(
+    specs: tuple[Spec, ...], precision: Precision, kernel: str, x: Array, *others: Array
+) -> list[Array]:
     """`others` are the weights' leaves, after any choice of experts."""
-    return qmatmul_p.bind(
-        x, *others, specs=specs, transposed=False, rounded=precision_of(activations).int8, kernel=kernel
-    )
+    return qmatmul_p.bind(x, *others, specs=specs, transposed=False, precision=precision, kernel=kernel)
 
 
 def _forward(
-    specs: tuple[Spec, ...], activations: str, kernel: str, x: Array, *others: Array
+    specs: tuple[Spec, ...], precision: Precision, kernel: str, x: Array, *others: Array
 ) -> tuple[Any, Any]:
-    return _apply(specs, activations, kernel, x, *others), others
+    return _apply(specs, precision, kernel, x, *others), others
 
 
-def _backward(specs: tuple[Spec, ...], activations: str, kernel: str, others: Any, cotangents: Any) -> Any:
-    return pull_back(cotangents, others, specs, activations == "integer", kernel), *[None] * len(others)
+def _backward(
+    specs: tuple[Spec, ...], precision: Precision, kernel: str, others: Any, cotangents: Any
+) -> Any:
+    return pull_back(cotangents, others, specs, precision, kernel), *[None] * len(others)
 
 
 _product = jax.custom_vjp(_apply, nondiff_argnums=(0, 1, 2))

@@ -5,7 +5,6 @@ For each weight it gives x @ w.T, as [..., n], or as [..., used, n] when the wei
 Transposed, it takes such a result g and one weight, and gives g @ w [..., k], summed over the experts.
 
 Having real jvp and transpose rules is what lets `hessian` through an opaque kernel.
-`rounded` takes x to int8, and allows a kernel to take g and w to int16.
 """
 
 import functools
@@ -20,8 +19,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from tljax.ops._lowering import lower_locally
+from tljax.ops.precision import Precision
 from tljax.quant import kernels
-from tljax.quant.kernels import grouped, native
+from tljax.quant.kernels.pallas import MOST_ROWS
 from tljax.quant.qtensor import Spec
 
 qmatmul_p = Primitive("qmatmul")
@@ -29,12 +29,18 @@ qmatmul_p.multiple_results = True
 
 
 def pull_back(
-    cotangents: Sequence[Array], others: Sequence[Array], specs: Sequence[Spec], rounded: bool, kernel: str
+    cotangents: Sequence[Array],
+    others: Sequence[Array],
+    specs: Sequence[Spec],
+    precision: Precision,
+    kernel: str,
 ) -> Array:
     """The sum of g @ w over the weights. `others` are the operands that follow x."""
     chosen, weights = _split(others, specs)
     parts = [
-        qmatmul_p.bind(g, *chosen, tiles, specs=(spec,), transposed=True, rounded=rounded, kernel=kernel)[0]
+        qmatmul_p.bind(g, *chosen, tiles, specs=(spec,), transposed=True, precision=precision, kernel=kernel)[
+            0
+        ]
         for g, tiles, spec in zip(cotangents, weights, specs, strict=True)
     ]
     return functools.reduce(jnp.add, parts)
@@ -52,7 +58,7 @@ def _shapes(x: Any, chosen: Sequence[Any], specs: Sequence[Spec], transposed: bo
 
 
 @qmatmul_p.def_impl
-@functools.partial(jax.jit, static_argnames=("specs", "transposed", "rounded", "kernel"))
+@functools.partial(jax.jit, static_argnames=("specs", "transposed", "precision", "kernel"))
 def _evaluate(*operands: Array, **params: Any) -> list[Array]:
     with jax.disable_jit(False):
         return qmatmul_p.bind(*operands, **params)
@@ -70,9 +76,9 @@ def _result_types(x: Any, *others: Any, specs: Sequence[Spec], transposed: bool,
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
-    # Rounding is straight-through: the tangent is never rounded.
-    tangent, unrounded = ad.instantiate_zeros(tangents[0]), params | {"rounded": False}
-    return qmatmul_p.bind(*primals, **params), qmatmul_p.bind(tangent, *primals[1:], **unrounded)
+    tangent = ad.instantiate_zeros(tangents[0])
+    linear = params | {"precision": params["precision"].of_derivatives}
+    return qmatmul_p.bind(*primals, **params), qmatmul_p.bind(tangent, *primals[1:], **linear)
 
 
 def _transpose(
@@ -81,16 +87,16 @@ def _transpose(
     *others: Array,
     specs: Any,
     transposed: bool,
-    rounded: bool,
+    precision: Precision,
     kernel: str,
 ) -> list[Array | None]:
-    dense = [ad.instantiate_zeros(g) for g in cotangents]
+    dense, precision = [ad.instantiate_zeros(g) for g in cotangents], precision.of_derivatives
     if transposed:
         (result,) = qmatmul_p.bind(
-            *dense, *others, specs=specs, transposed=False, rounded=False, kernel=kernel
+            *dense, *others, specs=specs, transposed=False, precision=precision, kernel=kernel
         )
     else:
-        result = pull_back(dense, others, specs, False, kernel)
+        result = pull_back(dense, others, specs, precision, kernel)
     return [result, *[None] * len(others)]
 
 
@@ -118,26 +124,30 @@ def _compute(
     *others: Array,
     specs: Sequence[Spec],
     transposed: bool,
-    rounded: bool,
+    precision: Precision,
     kernel: str,
 ) -> list[Array]:
     chosen, weights = _split(others, specs)
     shapes = _shapes(x, chosen, specs, transposed)
     if x.size == 0 or not any(map(math.prod, shapes)) or (chosen and len(weights[0]) == 0):
         return [jnp.zeros(shape, x.dtype) for shape in shapes]
-    module = kernels.for_platform(platform, "xla" if x.dtype == jnp.float64 else kernel, device)
-    routed: Any = native if module is native else grouped.Grouped(module)
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    if precision.half:
+        rows = rows.astype(jnp.float32)
+    # With many rows a CPU takes the accelerators' route, so what is checked on one holds for the others.
+    many = len(rows) > MOST_ROWS * (chosen[0].shape[-1] if chosen and transposed else 1)
+    portable = rows.dtype == jnp.float64 or (platform == "cpu" and precision.half and many)
+    module = kernels.for_platform(platform, "xla" if portable else kernel, device)
     if chosen and transposed:
-        each = routed.experts_backward(rows, chosen[0].ravel(), *weights, *specs, rounded)
+        each = module.experts_backward(rows, chosen[0].ravel(), *weights, *specs, precision)
         results = [each.reshape(*chosen[0].shape, -1).sum(-2)]
     elif chosen:
-        results = routed.experts_forward(rows, chosen[0].reshape(len(rows), -1), weights, specs, rounded)
+        results = module.experts_forward(rows, chosen[0].reshape(len(rows), -1), weights, specs, precision)
     elif transposed:
-        results = [module.backward(rows, *weights, *specs, rounded)]
+        results = [module.backward(rows, *weights, *specs, precision)]
     else:
-        results = module.forward(rows, weights, specs, rounded)
-    return [result.reshape(shape) for result, shape in zip(results, shapes, strict=True)]
+        results = module.forward(rows, weights, specs, precision)
+    return [result.reshape(shape).astype(x.dtype) for result, shape in zip(results, shapes, strict=True)]
 
 
 def _lower(platform: str, ctx: Any, *operands: Any, **params: Any) -> Any:

@@ -232,7 +232,7 @@ def test_a_nan_in_the_model_is_not_blamed_on_the_rate(inputs, tmp_path, name):
         ({"steps": 0}, "`steps` must be"),
         ({"batch_size": 1.5}, "`batch_size` must be"),
         ({"schedule": "step"}, "`schedule` must be"),
-        ({"activations": "f16"}, "f16"),
+        ({"activations": "f8"}, "f8"),
         ({"steps": 1, "epochs": 1}, "not both"),
         ({"beta": 0.1}, "`beta` is for DPO"),
         ({"resume": True}, "leave out `resume`"),

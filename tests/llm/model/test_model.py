@@ -92,7 +92,7 @@ def test_the_gradient_of_the_embeddings_matches_finite_differences(model):
         (lambda model: model.hidden_states(normal(3, 5)), r"must be \[..., seq, 64\]"),
         (lambda model: model([1], {"blk.2.attn_q": llm.LowRank(normal(1, 64), normal(64, 1))}), "no matrix"),
         (lambda model: model([1], {"blk.0.attn_q": llm.LowRank(normal(1, 9), normal(64, 1))}), "rank, 64"),
-        (lambda model: model.with_activations("f16"), "got 'f16'"),
+        (lambda model: model.with_activations("f8"), "got 'f8'"),
         (
             lambda model: model.with_weights({"blk.0.ffn_down.bais": normal(64)}),
             "no weight .* blk.N.ffn_down.bias",

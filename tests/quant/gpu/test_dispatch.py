@@ -12,12 +12,13 @@ import pytest
 
 import tljax as tl
 from tests.quant.reference import normal, random_weight, relative_error
+from tljax.ops.precision import MODES
 from tljax.quant import kernels
 from tljax.quant.kernels import pallas
 from tljax.quant.kernels.pallas import cards, tiling
 from tljax.quant.kernels.pallas.decoders import DECODERS
 
-H100 = "NVIDIA H100 80GB HBM3"
+H100, F32 = "NVIDIA H100 80GB HBM3", MODES["f32"]
 
 
 @pytest.fixture(autouse=True)
@@ -68,7 +69,7 @@ def test_vmap_folds_into_the_rows_of_one_call():
 def test_grad_is_the_kernel_forward_and_tiles_backward():
     text = lower(jax.grad(energy), type="Q6_K")
     assert kernel_calls(text) == 1
-    assert "stablehlo.while" in text
+    assert text.count("dot_general") == 1
 
 
 @pytest.mark.parametrize("dtype", [np.float32, jax.numpy.bfloat16])
@@ -109,7 +110,10 @@ def test_tiles_for_the_tensor_cores_agree_with_gguf():
     (q, w), x, g = random_weight("Q4_K", 300, 256), normal(9, 256), normal(9, 300)
     kernel = pallas.Fused(cards.target(named(H100)))
     both = jax.jit(
-        lambda x, g, tiles: (kernel.forward(x, [tiles], [q.spec], False), kernel.backward(g, tiles, q.spec))
+        lambda x, g, tiles: (
+            kernel.forward(x, [tiles], [q.spec], F32),
+            kernel.backward(g, tiles, q.spec, F32),
+        )
     )
     (forward,), backward = both(x, g, q.data)
     assert relative_error(forward, x @ w.T) < 1e-6

@@ -14,6 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 import tljax as tl
 from benchmarks.gpu import interpreter
 from tests.quant.reference import normal, random_weight, relative_error
+from tljax.ops.precision import MODES
 from tljax.quant.kernels.pallas import Fused, cards, proof, tiling
 from tljax.quant.kernels.pallas.matvec import matvec
 
@@ -88,7 +89,7 @@ def test_a_card_that_fails_its_first_product_takes_the_xla_kernel(monkeypatch, r
         Fused(interpreter.CARD, interpreter.PARAMS),
     )
     interpreter.checked(lambda: None)
-    (got,) = jax.jit(lambda x, tiles: kernel.forward(x, [tiles], [q.spec], False))(x, q.data)
+    (got,) = jax.jit(lambda x, tiles: kernel.forward(x, [tiles], [q.spec], MODES["f32"]))(x, q.data)
     assert relative_error(got, x @ w.T) < 1e-6
     assert rows == ([1] if fault else [1, 2])
     assert sum("XLA kernel" in str(warning.message) for warning in recwarn) == bool(fault)

@@ -1,6 +1,6 @@
 """The kernels behind qmatmul, and the choice between them.
 
-A kernel is anything with `forward(x, weights, specs, int8)` and `backward(g, tiles, spec, rounded)`.
+A kernel is anything with the public methods of `xla.Decoding`.
 """
 
 import functools
@@ -32,12 +32,12 @@ def for_platform(platform: str, kernel: str, device: Any = None) -> Any:
     A kernel named for another platform means auto on this one.
     """
     if platform == "cuda":
-        return pallas.Tiled() if kernel == "xla" else _for_card(cards.target(device), kernel == "pallas")
+        return xla.Decoding() if kernel == "xla" else _for_card(cards.target(device), kernel == "pallas")
     if platform == "cpu" and kernel != "xla":
         if native.available():
             return native
         _warn_slow_path(native.MISSING)
-    return xla
+    return xla.ON_CPU if platform == "cpu" else xla.Decoding()
 
 
 def kernel_name() -> str:
@@ -45,14 +45,13 @@ def kernel_name() -> str:
     platform = jax.default_backend()
     if platform == "gpu" and cards.target() is not cards.ANY_CARD:
         platform = "cuda"
-    module = for_platform(platform, resolve(None))
-    return "xla" if module is xla else module.describe()
+    return for_platform(platform, resolve(None)).describe()
 
 
-def _for_card(card: cards.Card, insist: bool) -> pallas.Tiled:
+def _for_card(card: cards.Card, insist: bool) -> xla.Decoding:
     if reason := cards.obstacle(card, insist):
         _warn_slow_path(reason)
-        return pallas.Tiled()
+        return xla.Decoding()
     return pallas.Fused(card)
 
 

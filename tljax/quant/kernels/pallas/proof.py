@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from tljax.ops.precision import MODES
 from tljax.quant.kernels import xla
 from tljax.quant.qtensor import Spec, make_spec
 
@@ -44,7 +45,7 @@ def _error(product: Product, spec: Spec, device: Any) -> float:
 
     @jax.jit
     def error(x: Array, tiles: Array) -> Array:
-        (expected,) = xla.forward(x, [tiles], [spec], False)
+        (expected,) = xla.Decoding().forward(x, [tiles], [spec], MODES["f32"])
         return abs(product(x, tiles, spec) - expected).max() / abs(expected).max()
 
     inputs = (random.standard_normal((rows, spec.k), np.float32) for rows in _ROWS)
