@@ -19,7 +19,8 @@ class Precision(NamedTuple):
 
     @property
     def cache_dtype(self) -> Any:
-        return self.half or (jnp.float16 if self.int8 else jnp.float32)
+        """A float16 model's keys and values may overflow float16, so its cache is bfloat16 too."""
+        return jnp.bfloat16 if self.half else jnp.float16 if self.int8 else jnp.float32
 
 
 MODES = {

@@ -12,12 +12,17 @@ from jax.ad_checkpoint import checkpoint_name
 from tljax.ops._lowering import with_cpu_lowering
 from tljax.ops._rule import match_varying
 
-_KEPT = "matmul output"
+_KEPT, _ALWAYS_KEPT = "matmul output", "always kept"
 
 
 def kept(product: Array) -> Array:
     """Marks a matmul's output, which is costly to recompute."""
     return checkpoint_name(product, _KEPT)
+
+
+def always_kept(result: Array) -> Array:
+    """Marks what is so costly to recompute that it is kept even without `keep_matmuls`."""
+    return checkpoint_name(result, _ALWAYS_KEPT)
 
 
 def checkpoint(
@@ -31,7 +36,7 @@ def checkpoint(
     if closes_over:
         function, held = jax.closure_convert(function, *arguments)
         arguments = (*arguments, *held)
-    policy = jax.checkpoint_policies.save_only_these_names(*[_KEPT] * keep_matmuls)
+    policy = jax.checkpoint_policies.save_only_these_names(_ALWAYS_KEPT, *[_KEPT] * keep_matmuls)
     leaves, structure = jax.tree.flatten(arguments)
     arguments = jax.tree.unflatten(structure, match_varying(*leaves))
     return _in_order, (jax.checkpoint(function, policy=policy), *arguments)
