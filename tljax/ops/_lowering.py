@@ -15,11 +15,14 @@ from tljax.ops._rule import match_varying
 Function = Callable[..., Sequence[Array]]
 
 
-def with_cpu_lowering(name: str, plain: Function, fast: Function, like: Sequence[int]) -> Function:
+def with_cpu_lowering(
+    name: str, plain: Function, fast: Function, like: Sequence[int], native: bool = True
+) -> Function:
     """`plain`, computed by `fast` on a CPU. Derivatives are those of `plain`.
 
     Both take arrays with the same leading axes, and static keywords. Result i has the type of operand
-    `like[i]`.
+    `like[i]`. The compiler cannot split a `native` call and would gather its operands, so a program for
+    several devices takes `plain` instead, except under `shard_map`.
     """
     primitive = Primitive(name)
     primitive.multiple_results = True
@@ -50,13 +53,24 @@ def with_cpu_lowering(name: str, plain: Function, fast: Function, like: Sequence
     def lower(function: Function, ctx: Any, *operands: Any, settings: Any) -> Any:
         return lower_locally(functools.partial(function, **dict(settings)), ctx, *operands)
 
+    def lower_on_cpu(ctx: Any, *operands: Any, settings: Any) -> Any:
+        return lower(plain if native and _is_partitioned(ctx) else fast, ctx, *operands, settings=settings)
+
     primitive.def_impl(evaluate)
     ad.primitive_jvps[primitive], batching.primitive_batchers[primitive] = jvp, batch
     mlir.register_lowering(primitive, functools.partial(lower, plain))
-    mlir.register_lowering(primitive, functools.partial(lower, fast), platform="cpu")
+    mlir.register_lowering(primitive, lower_on_cpu, platform="cpu")
     return lambda *arrays, **settings: primitive.bind(
         *match_varying(*arrays), settings=tuple(settings.items())
     )
+
+
+def _is_partitioned(ctx: Any) -> bool:
+    """Whether the compiler will share this code out among devices, as it does outside `shard_map`."""
+    context = ctx.module_context.axis_context
+    if hasattr(context, "manual_axes"):
+        return any(size > 1 and name not in context.manual_axes for name, size in context.mesh.shape.items())
+    return getattr(context, "num_devices", 1) > 1
 
 
 def lower_locally(function: Function, ctx: Any, *operands: Any) -> Any:

@@ -10,11 +10,13 @@ import jax
 import numpy as np
 
 from tljax.ops._arrays import check_number
-from tljax.ops._sharding import explicit_mesh, replicate
+from tljax.ops._sharding import RESHARD
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 # Takes an argument's value and its name as errors should give it, and returns the value to use.
 Converter = Callable[[Any, str], Any]
+# JAX does not export these classes.
+_SHARDING_ERRORS = ("ShardingTypeError", "DuplicateSpecError")
 
 
 def op(*static: str, **converters: Converter) -> Callable[[Function], Function]:
@@ -82,22 +84,12 @@ def _traced(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     @functools.wraps(function)
     def trace(*args: Any, **kwargs: Any) -> Any:
         try:
-            return _call_on_any_mesh(function, args, kwargs)
-        except (TypeError, ValueError) as error:
+            return function(*args, **kwargs)
+        except Exception as error:
             if type(error) in (TypeError, ValueError):
                 error.args = (f"{name}: {error}",)
+            elif type(error).__name__ in _SHARDING_ERRORS:
+                raise ValueError(f"{name}: the operands' shardings do not fit together; {RESHARD}") from error
             raise
 
     return trace
-
-
-def _call_on_any_mesh(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    try:
-        return function(*args, **kwargs)
-    except Exception:
-        # JAX refuses to guess some shardings, such as that of an odd slice of a split axis, and has
-        # no public exception for that. Any other error comes up again with the operands gathered.
-        mesh = explicit_mesh(args, kwargs)
-        if mesh is None:
-            raise
-    return function(*replicate(args, mesh), **replicate(kwargs, mesh))

@@ -61,4 +61,6 @@ def _plain_dots(a: Array, b: Array, _like_result: Array) -> Sequence[Array]:
 
 _unit_rows = with_cpu_lowering("unit_rows", _plain_unit_rows, calls.unit_rows, like=(0,))
 _row_dots = with_cpu_lowering("row_dots", _plain_dots, calls.row_dots, like=(2,))
-_wanted_rows = with_cpu_lowering("wanted_rows", lambda real: [jnp.ones_like(real)], lambda real: [real], (0,))
+_wanted_rows = with_cpu_lowering(
+    "wanted_rows", lambda real: [jnp.ones_like(real)], lambda real: [real], (0,), native=False
+)

@@ -13,6 +13,7 @@ from tljax.ops._arrays import as_float, widen
 from tljax.ops._lowering import with_cpu_lowering
 from tljax.ops._op import op
 from tljax.ops._rule import Gradients, apply_rule
+from tljax.ops._sharding import Spec, merged, sharded, spec_of
 
 
 def causal_conv1d(x: ArrayLike, weight: ArrayLike, history: ArrayLike | None = None) -> Array:
@@ -25,7 +26,13 @@ def causal_conv1d(x: ArrayLike, weight: ArrayLike, history: ArrayLike | None = N
     return _causal_conv1d(x, weight, history, library.wanted())
 
 
+def _result_spec(x: Array, weight: Array, history: Array | None) -> Spec:
+    *batch, _, channels = spec_of(x if history is None else history)
+    return merged(spec_of(x), spec_of(weight)[:1], (*batch, None, channels))
+
+
 @op("native")
+@sharded(_result_spec)
 def _causal_conv1d(x: Any, weight: Any, history: Any, native: bool) -> Array:
     x, weight = as_float(x), as_float(weight)
     if x.ndim < 2 or weight.ndim != 2 or weight.shape[0] != x.shape[-1] or weight.shape[1] == 0:

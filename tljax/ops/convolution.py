@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from tljax.ops._arrays import Pair, along, as_float, check_int, check_pair, check_vector
 from tljax.ops._op import op
 from tljax.ops._rule import Gradients, apply_rule
+from tljax.ops._sharding import Spec, may_be_split, merged, sharded, spec_of, whole_along
 
 
 def _check_shapes(image: tuple[int, ...], kernel: tuple[int, ...], groups: int) -> None:
@@ -30,7 +31,13 @@ def _mirrored(weight: Array, groups: int) -> Array:
     return jnp.flip(swapped.reshape(groups * inputs, outputs // groups, *window), (2, 3))
 
 
+def _result_spec(x: Array, weight: Array, bias: Array | None) -> Spec:
+    batch, _, height, width = spec_of(x)
+    return batch, *merged(spec_of(weight)[:1], spec_of(bias)), height, width
+
+
 @op("stride", "padding", "dilation", "groups")
+@sharded(_result_spec)
 def conv2d(
     x: ArrayLike,
     weight: ArrayLike,
@@ -58,6 +65,11 @@ def conv2d(
         raise ValueError(
             f"weight {weight.shape} with dilation {dilation} exceeds x {x.shape} padded by {padding}"
         )
+    if 1 < groups < x.shape[1] and may_be_split(x):
+        # XLA gathers the batch of a grouped convolution, unless it is depthwise.
+        biases: Any = [None] * groups if bias is None else jnp.split(bias, groups)
+        parts = zip(jnp.split(x, groups, 1), jnp.split(weight, groups), biases, strict=True)
+        return jnp.concatenate([conv2d(*part, strides, pads, dilations) for part in parts], 1)
     unreached = [(room - 1) % step for room, step in zip(rooms, strides, strict=True)]
     dtype = jnp.result_type(x, weight)
 
@@ -69,13 +81,14 @@ def conv2d(
 
     def backward(saved: Any, g: Array) -> Gradients:
         x, weight = saved
+        # What falls outside x is cut off afterwards, since negative padding aborts XLA's partitioner.
+        edges = [(r - pad, r - pad + left) for r, pad, left in zip(reaches, pads, unreached, strict=True)]
+        rows, columns = (slice(max(-low, 0), high if high < 0 else None) for low, high in edges)
         x_gradient = lax.conv_general_dilated(
             g.astype(dtype),
             _mirrored(weight, groups),
             window_strides=(1, 1),
-            padding=[
-                (r - pad, r - pad + left) for r, pad, left in zip(reaches, pads, unreached, strict=True)
-            ],
+            padding=[(max(low, 0), max(high, 0)) for low, high in edges],
             lhs_dilation=strides,
             rhs_dilation=dilations,
             feature_group_count=groups,
@@ -89,6 +102,11 @@ def conv2d(
             dimension_numbers=("CNHW", "IOHW", "CNHW"),  # the sum runs over the batch
             batch_group_count=groups,
         )
-        return x_gradient, weight_gradient, g
+        return x_gradient[..., rows, columns], weight_gradient, g
 
-    return apply_rule(forward, backward, x, weight, None if bias is None else along(bias, 1, 4))
+    bias = None if bias is None else along(bias, 1, 4)
+    if max(*strides, *dilations) == 1 or not may_be_split(x):
+        return apply_rule(forward, backward, x, weight, bias)
+    # XLA can abort when it splits a dilated image, which the gradient of a strided convolution has too.
+    x, weight = whole_along(x, (2, 3)), whole_along(weight, (2, 3))
+    return whole_along(apply_rule(forward, backward, x, weight, bias), (2, 3))

@@ -6,13 +6,12 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
-from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from tljax.ops._arrays import as_array, as_indices, as_scalar, check_int, is_packed, widen
 from tljax.ops._op import op, saturated
 from tljax.ops._rule import Gradients, apply_rule
-from tljax.ops._sharding import explicit_mesh, partitioned, spec_of
+from tljax.ops._sharding import Spec, names_in, sharded, spec_of
 
 Index = ArrayLike | Sequence[ArrayLike]
 
@@ -31,22 +30,23 @@ def _coordinates(name: str, x: Any, index: Index) -> list[Any]:
     return [saturated(i) for i in coordinates]
 
 
-def _flat_position(x: Array, coordinates: list[Any]) -> Array:
-    """Where the element lies in row-major order, or `x.size` if it lies outside."""
+def _position(x: Array, coordinates: list[Any]) -> Array:
+    """The element's index along each axis, or the axes' sizes if it lies outside. A scalar has one axis."""
     position, inside = jnp.int32(0), jnp.bool(True)
     for coordinate, size in zip(coordinates, x.shape if len(coordinates) != 1 else [x.size], strict=True):
         i = as_indices(as_scalar(coordinate, "an index"), "indices")
         inside &= (-size <= i) & (i < size)
         position = position * size + i % size
-    return jnp.where(inside, position, x.size)
+    shape = x.shape or (1,)
+    return jnp.where(inside, jnp.stack(jnp.unravel_index(position, shape)), jnp.array(shape, jnp.int32))
 
 
 def _read(x: Array, position: Array) -> Array:
-    return x.ravel().at[position].get(mode="fill", fill_value=0)
+    return jnp.atleast_1d(x).at[*position].get(mode="fill", fill_value=0)
 
 
 def _write(x: Array, position: Array, value: ArrayLike) -> Array:
-    return x.ravel().at[position].set(value, mode="drop").reshape(x.shape)
+    return jnp.atleast_1d(x).at[*position].set(value, mode="drop").reshape(x.shape)
 
 
 def get(x: ArrayLike, index: Index) -> Array:
@@ -62,6 +62,7 @@ def get(x: ArrayLike, index: Index) -> Array:
 
 
 @op()
+@sharded(lambda: ())
 def _get(x: ArrayLike, coordinates: list[Any]) -> Array:
     x = as_array(x)
     shape = x.shape
@@ -69,7 +70,7 @@ def _get(x: ArrayLike, coordinates: list[Any]) -> Array:
         lambda x, position: (_read(x, position), position),
         lambda position, g: (_write(jnp.zeros(shape, g.dtype), position, g), None),
         x,
-        _flat_position(x, coordinates),
+        _position(x, coordinates),
     )
 
 
@@ -83,15 +84,27 @@ def set(x: ArrayLike, index: Index, value: ArrayLike) -> Array:
 
 
 @op()
+@sharded(lambda x: spec_of(x))
 def _set(x: ArrayLike, coordinates: list[Any], value: ArrayLike) -> Array:
     x, value = as_array(x), as_scalar(value, "the value")
     return apply_rule(
         lambda x, position, value: (_write(x, position, value), position),
         lambda position, g: (_write(g, position, 0), None, _read(g, position)),
         x,
-        _flat_position(x, coordinates),
+        _position(x, coordinates),
         value.astype(x.dtype),
     )
+
+
+def _rows_spec(weight: Array, indices: Array) -> Spec:
+    """Where the indices and the table's width are split over one mesh axis, the batch keeps it."""
+    batch = spec_of(indices)
+    return *batch, tuple(name for name in names_in(spec_of(weight)[1]) if name not in names_in(*batch))
+
+
+@sharded(_rows_spec)
+def _look_up(weight: Array, indices: Array) -> Array:
+    return weight.at[indices].get(mode="fill", fill_value=0)
 
 
 @op("padding_idx", "scale_grad_by_freq", indices=saturated)
@@ -115,13 +128,6 @@ def embedding(
     if is_packed(weight):
         return weight._take_rows(indices)
 
-    # The result is split as the indices are, so that a batch stays on its devices.
-    look_up = partitioned(
-        lambda weight, indices: weight.at[indices].get(mode="fill", fill_value=0),
-        explicit_mesh(weight, indices),
-        PartitionSpec(*spec_of(indices)),
-    )
-
     def backward(indices: Array, g: Array) -> Gradients:
         g = widen(g)
         if padding >= 0:
@@ -132,5 +138,5 @@ def embedding(
         return total, None
 
     return apply_rule(
-        lambda w, i: (look_up(w, i), i), backward, weight, jnp.where(indices < 0, rows, indices)
+        lambda w, i: (_look_up(w, i), i), backward, weight, jnp.where(indices < 0, rows, indices)
     )

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from tljax.ops._arrays import Pair, along, as_array, as_float, cast_like, check_pair, is_float, widen
 from tljax.ops._op import op
 from tljax.ops._rule import Gradients, apply_rule
+from tljax.ops._sharding import sharded, spec_of
 from tljax.ops.shapes import unslice
 
 
@@ -73,6 +74,7 @@ def _first_maximum(x: Array, sweep: _Sweep) -> tuple[Array, Array]:
 
 
 @op("kernel_size", "stride", "padding")
+@sharded(lambda x: spec_of(x))
 def max_pool2d(x: ArrayLike, kernel_size: Pair, stride: Pair | None = None, padding: Pair = 0) -> Array:
     """The maximum of each window of `[N, C, H, W]`. Its gradient goes to the first maximum, row by row.
 
@@ -99,6 +101,7 @@ def max_pool2d(x: ArrayLike, kernel_size: Pair, stride: Pair | None = None, padd
 
 
 @op("kernel_size", "stride", "padding")
+@sharded(lambda x: spec_of(x))
 def avg_pool2d(x: ArrayLike, kernel_size: Pair, stride: Pair | None = None, padding: Pair = 0) -> Array:
     """The mean of each window of `[N, C, H, W]`. Each of its elements gets the gradient `g / (h · w)`.
 

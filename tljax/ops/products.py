@@ -7,6 +7,7 @@ from jax.typing import ArrayLike
 from tljax.ops._arrays import as_array, with_rank
 from tljax.ops._op import op
 from tljax.ops._rule import Gradients, apply_rule
+from tljax.ops._sharding import Spec, merged, sharded, spec_of
 
 
 def _check_shapes(left: tuple[int, ...], right: tuple[int, ...]) -> None:
@@ -25,7 +26,14 @@ def _product_summed_to(left: Array, right: Array, shape: tuple[int, ...]) -> Arr
     return product.reshape(shape)
 
 
+def _result_spec(a: Array, b: Array) -> Spec:
+    left, right = spec_of(a), spec_of(b)
+    columns = right[-1:] if b.ndim > 1 else ()
+    return *merged(left[:-2], right[:-2]), *left[-2:-1], *columns
+
+
 @op()
+@sharded(_result_spec)
 def matmul(a: ArrayLike, b: ArrayLike) -> Array:
     """`a @ b`, with gradients `g @ bᵀ` and `aᵀ @ g`, each summed over the axes that it was broadcast along.
 

@@ -65,6 +65,6 @@ def _after_on_cpu(saved: Array, lost: Array) -> Sequence[Array]:
     return [jnp.where(jnp.expand_dims(lost, range(lost.ndim, saved.ndim)), jnp.nan, saved)]
 
 
-_after = with_cpu_lowering("after_gradient", lambda saved, _: [saved], _after_on_cpu, like=(0,))
+_after = with_cpu_lowering("after_gradient", lambda saved, _: [saved], _after_on_cpu, (0,), native=False)
 _in_order: Any = jax.custom_vjp(operator.call, nondiff_argnums=(0,))
 _in_order.defvjp(jax.vjp, _backward)

@@ -13,6 +13,7 @@ from tljax.ops._arrays import as_float, widen
 from tljax.ops._lowering import with_cpu_lowering
 from tljax.ops._op import op
 from tljax.ops._rule import Gradients, apply_rule
+from tljax.ops._sharding import Spec, merged, sharded, spec_of
 
 # Tokens whose effects on one another are found at once. The backward pass keeps a state for each chunk.
 CHUNK = 64
@@ -43,7 +44,15 @@ def gated_delta_rule(
     return _gated_delta_rule(q, k, v, log_decay, beta, state, library.wanted())
 
 
+def _result_specs(q: Array, k: Array, v: Array, log_decay: Array, beta: Array, state: Any) -> list[Spec]:
+    *batch, seq, heads = merged(*(spec_of(x)[: beta.ndim] for x in (q, k, v, log_decay, beta)))
+    keys = merged(spec_of(q)[-1:], spec_of(k)[-1:])
+    *batch, heads, key, value = merged((*batch, heads, *keys, spec_of(v)[-1]), spec_of(state))
+    return [(*batch, seq, heads, value), (*batch, heads, key, value)]
+
+
 @op("native")
+@sharded(_result_specs)
 def _gated_delta_rule(q: Any, k: Any, v: Any, log_decay: Any, beta: Any, state: Any, native: bool) -> Any:
     q, k, v, log_decay, beta = given = [as_float(x) for x in (q, k, v, log_decay, beta)]
     if q.ndim < 3 or q.shape != k.shape or {v.shape[:-1], log_decay.shape, beta.shape} != {q.shape[:-1]}:

@@ -45,9 +45,13 @@ def _extreme(reduce: _Reduce, x: Array, axis: Axes, keepdims: bool) -> Array:
     return apply_rule(forward, backward, x)
 
 
-def _position(find: _Reduce, x: Array, axis: int | None, keepdims: bool) -> Array:
+def _position(find: _Reduce, reduce: _Reduce, x: Array, axis: int | None, keepdims: bool) -> Array:
     _check_not_empty(x, axis)
-    return find(x, None if axis is None else check_axis(axis, x.shape), keepdims=keepdims)
+    if axis is not None:
+        return find(x, check_axis(axis, x.shape), keepdims=keepdims)
+    # `find` would flatten x, which gathers it on a mesh.
+    ties = (x == reduce(x)) | jnp.isnan(x)
+    return jnp.where(ties, jnp.arange(x.size).reshape(x.shape), x.size).min(keepdims=keepdims)
 
 
 @op("axis", "keepdims")
@@ -84,10 +88,10 @@ def min(x: ArrayLike, axis: Axes = None, keepdims: bool = False) -> Array:
 @op("axis", "keepdims")
 def argmax(x: ArrayLike, axis: int | None = None, keepdims: bool = False) -> Array:
     """The index of the largest element, the first on ties, flat if `axis` is None. It has no gradient."""
-    return _position(jnp.argmax, as_array(x), axis, keepdims)
+    return _position(jnp.argmax, jnp.max, as_array(x), axis, keepdims)
 
 
 @op("axis", "keepdims")
 def argmin(x: ArrayLike, axis: int | None = None, keepdims: bool = False) -> Array:
     """The index of the smallest element, the first on ties, flat if `axis` is None. It has no gradient."""
-    return _position(jnp.argmin, as_array(x), axis, keepdims)
+    return _position(jnp.argmin, jnp.min, as_array(x), axis, keepdims)

@@ -23,6 +23,7 @@ from tljax.ops._arrays import (
 )
 from tljax.ops._op import op, saturated
 from tljax.ops._rule import Gradients, apply_rule
+from tljax.ops._sharding import Spec, merged, sharded, spec_of
 
 # The cosines and sines [..., seq, pairs] of each token's angles.
 Rotation = tuple[Array, Array]
@@ -97,7 +98,13 @@ def _check_shapes(x: tuple[int, ...], cos: tuple[int, ...], sin: tuple[int, ...]
         )
 
 
+def _leading(table: Array) -> Spec:
+    """The spec that a table's leading axes give to [..., seq, heads, dim]."""
+    return (*spec_of(table)[:-2], None, None, None) if table.ndim > 2 else ()
+
+
 @op("interleaved", pos=saturated)
+@sharded(lambda x, cos, sin: merged(spec_of(x), _leading(cos), _leading(sin)))
 def _rope(x: ArrayLike, cos: ArrayLike, sin: ArrayLike, pos: ArrayLike, interleaved: bool) -> Array:
     x, cos, sin, pos = as_float(x), as_float(cos), as_float(sin), as_indices(as_scalar(pos, "pos"), "pos")
     _check_shapes(x.shape, cos.shape, sin.shape)

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from tljax.ops._arrays import Axes, Shape, as_array, check_axes, check_axis, check_int, check_ints, with_rank
 from tljax.ops._op import op
 from tljax.ops._rule import Gradients, apply_rule
+from tljax.ops._sharding import merged, reshaped, sharded, spec_of
 
 
 def _moved(x: Array, there: Callable[[Array], Array], back: Callable[[Array], Array]) -> Array:
@@ -21,9 +22,16 @@ def _moved(x: Array, there: Callable[[Array], Array], back: Callable[[Array], Ar
 
 def unslice(part: Array, axis: int, start: int, step: int, size: int) -> Array:
     """Zeros of length `size` along an axis, with `part` put at `start`, `start + step` and so on."""
-    span = max((part.shape[axis] - 1) * step + 1, 0)
-    padding = [(start, size - start - span, step - 1) if i == axis else (0, 0, 0) for i in range(part.ndim)]
-    return lax.pad(part, np.zeros((), part.dtype), padding)
+
+    def padded(x: Array, axis: int, low: int, high: int) -> Array:
+        edges = [(low, high, 0) if i == axis else (0, 0, 0) for i in range(x.ndim)]
+        return lax.pad(x, np.zeros((), x.dtype), edges)
+
+    # Along a split axis, XLA gets interior padding wrong and aborts on negative padding.
+    if step > 1 and part.shape[axis] > 1:
+        part = lax.collapse(padded(jnp.expand_dims(part, axis + 1), axis + 1, 0, step - 1), axis, axis + 2)
+    whole = padded(part, axis, max(start, 0), max(size - start - part.shape[axis], 0))
+    return lax.slice_in_dim(whole, max(-start, 0), max(-start, 0) + size, axis=axis)
 
 
 def _taken(x: Array, axis: int, positions: range) -> Array:
@@ -42,6 +50,7 @@ def _taken(x: Array, axis: int, positions: range) -> Array:
 
 
 @op("shape")
+@sharded(lambda x, result: reshaped(x, result.shape))
 def reshape(x: ArrayLike, shape: Shape) -> Array:
     """The same elements in row-major order, in a shape that may hold one -1. The gradient undoes it."""
     x = as_array(x)
@@ -99,6 +108,7 @@ def contiguous(x: ArrayLike) -> Array:
 
 
 @op("axis", "start", "stop", "step")
+@sharded(lambda x: spec_of(x))
 def slice(x: ArrayLike, axis: int, start: int | None, stop: int | None, step: int = 1) -> Array:
     """`x[start:stop:step]` along an axis. The gradient is `g` at those positions and 0 elsewhere.
 
@@ -116,6 +126,7 @@ def slice(x: ArrayLike, axis: int, start: int | None, stop: int | None, step: in
 
 
 @op("axis", "start", "length")
+@sharded(lambda x: spec_of(x))
 def narrow(x: ArrayLike, axis: int, start: int, length: int) -> Array:
     """`length` elements from `start` along an axis. The gradient is `g` there and 0 elsewhere.
 
@@ -130,6 +141,7 @@ def narrow(x: ArrayLike, axis: int, start: int, length: int) -> Array:
 
 
 @op("axis")
+@sharded(lambda arrays: merged(*map(spec_of, arrays)))
 def cat(arrays: Sequence[ArrayLike], axis: int = 0) -> Array:
     """Join arrays, which may be empty, along an axis. Each one's gradient is its own stretch of `g`."""
     if not isinstance(arrays, Sequence):
@@ -148,6 +160,7 @@ def cat(arrays: Sequence[ArrayLike], axis: int = 0) -> Array:
 
 
 @op("repeats", "axis")
+@sharded(lambda x, axis: reshaped(x, [x.size]) if axis is None else spec_of(x))
 def repeat_interleave(x: ArrayLike, repeats: int, axis: int | None = None) -> Array:
     """Each element `repeats` times in a row, along an axis or else flattened.
 

@@ -1,5 +1,6 @@
 """Ops that draw random numbers. Each takes a key, and one key always gives one result."""
 
+from collections.abc import Sequence
 from numbers import Real
 
 import jax
@@ -20,6 +21,7 @@ from tljax.ops._arrays import (
 )
 from tljax.ops._op import op, within
 from tljax.ops._rule import apply_rule
+from tljax.ops._sharding import may_be_split, merged, sharded, spec_of
 from tljax.ops.probabilities import softmax_value
 from tljax.ops.shapes import contiguous
 
@@ -35,6 +37,7 @@ def dropout(x: ArrayLike, p: ArrayLike = 0.5, *, key: Array | None = None, train
 
 
 @op("training", p=within(0, 1))
+@sharded(lambda x: spec_of(x))
 def _dropout(x: ArrayLike, p: ArrayLike, key: Array | None, training: bool) -> Array:
     if not training:
         return contiguous(as_array(x))
@@ -91,7 +94,17 @@ def _for_each_row(setting: ArrayLike, name: str, logits: Array) -> Array:
     return with_rank(setting[..., None], logits.ndim)
 
 
+def _likeliest(logits: Array, count: int) -> Sequence[Array]:
+    if logits.size == logits.shape[-1] or not may_be_split(logits):
+        return lax.top_k(logits, count)
+    # XLA gathers a split batch for `top_k`, but not for a sort.
+    tokens = lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1)
+    negated, tokens = lax.sort_key_val(-logits, tokens)
+    return -negated[..., :count], tokens[..., :count]
+
+
 @op("top_k")
+@sharded(lambda logits, temp, top_p: merged(spec_of(logits)[:-1], spec_of(temp), spec_of(top_p)))
 def _sample(
     logits: ArrayLike, temp: ArrayLike, top_p: ArrayLike | None, top_k: int, key: Array | None
 ) -> Array:
@@ -105,7 +118,7 @@ def _sample(
 
     temp, tokens = _for_each_row(temp, "temp", logits), None
     if count < vocab or top_p is not None:
-        logits, tokens = lax.top_k(logits, count)
+        logits, tokens = _likeliest(logits, count)
     peak = logits.max(-1, keepdims=True)
     scores = jnp.where(logits == peak, 0, (logits - peak) / temp)
     scores = jnp.where(logits == -jnp.inf, -jnp.inf, scores)
