@@ -1,8 +1,8 @@
-"""A function in plain JAX that has a faster lowering on the CPU."""
+"""A function in plain JAX that has a faster lowering on some platforms."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,18 +15,34 @@ from tljax.ops._rule import match_varying
 Function = Callable[..., Sequence[Array]]
 
 
-def with_cpu_lowering(
-    name: str, plain: Function, fast: Function, like: Sequence[int], native: bool = True
-) -> Function:
+class Target(NamedTuple):
+    """What a program is being compiled for."""
+
+    platform: str  # "cpu", "cuda", "tpu" or "other"
+    device: Any  # the abstract device of the mesh, if there is one
+    partitioned: bool  # the compiler may split the operands, and would gather them for an opaque kernel
+
+
+def with_cpu_lowering(name: str, plain: Function, fast: Function, like: Sequence[int]) -> Function:
     """`plain`, computed by `fast` on a CPU. Derivatives are those of `plain`.
 
     Both take arrays with the same leading axes, and static keywords. Result i has the type of operand
-    `like[i]`. The compiler cannot split a `native` call and would gather its operands, so a program for
-    several devices takes `plain` instead, except under `shard_map`.
+    `like[i]`.
     """
+
+    def lowered(target: Target, *arrays: Array, **settings: Any) -> Sequence[Array]:
+        return (fast if target.platform == "cpu" else plain)(*arrays, **settings)
+
+    return with_lowerings(name, plain, lowered, lambda *types: [types[i] for i in like])
+
+
+def with_lowerings(
+    name: str, plain: Function, lowered: Function, result_types: Callable[..., Sequence[Any]]
+) -> Function:
+    """`plain`, computed by `lowered`, which takes a `Target` first. Derivatives are those of `plain`."""
     primitive = Primitive(name)
     primitive.multiple_results = True
-    primitive.def_abstract_eval(lambda *types, **_: [types[i] for i in like])
+    primitive.def_abstract_eval(lambda *types, **_: result_types(*types))
 
     @functools.partial(jax.jit, static_argnames="settings")
     def evaluate(*arrays: Array, settings: Any) -> Sequence[Array]:
@@ -48,29 +64,31 @@ def with_cpu_lowering(
             jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
             for x, axis in zip(arrays, axes, strict=True)
         )
-        return primitive.bind(*leading, settings=settings), [0] * len(like)
+        results = primitive.bind(*leading, settings=settings)
+        return results, [0] * len(results)
 
-    def lower(function: Function, ctx: Any, *operands: Any, settings: Any) -> Any:
-        return lower_locally(functools.partial(function, **dict(settings)), ctx, *operands)
-
-    def lower_on_cpu(ctx: Any, *operands: Any, settings: Any) -> Any:
-        return lower(plain if native and _is_partitioned(ctx) else fast, ctx, *operands, settings=settings)
+    def lower(platform: str, ctx: Any, *operands: Any, settings: Any) -> Any:
+        function = functools.partial(lowered, _target(platform, ctx), **dict(settings))
+        return lower_locally(function, ctx, *operands)
 
     primitive.def_impl(evaluate)
     ad.primitive_jvps[primitive], batching.primitive_batchers[primitive] = jvp, batch
-    mlir.register_lowering(primitive, functools.partial(lower, plain))
-    mlir.register_lowering(primitive, lower_on_cpu, platform="cpu")
+    mlir.register_lowering(primitive, functools.partial(lower, "other"))
+    for platform in ("cpu", "cuda", "tpu"):
+        mlir.register_lowering(primitive, functools.partial(lower, platform), platform=platform)
     return lambda *arrays, **settings: primitive.bind(
         *match_varying(*arrays), settings=tuple(settings.items())
     )
 
 
-def _is_partitioned(ctx: Any) -> bool:
-    """Whether the compiler will share this code out among devices, as it does outside `shard_map`."""
-    context = ctx.module_context.axis_context
-    if hasattr(context, "manual_axes"):
-        return any(size > 1 and name not in context.manual_axes for name, size in context.mesh.shape.items())
-    return getattr(context, "num_devices", 1) > 1
+def _target(platform: str, ctx: Any) -> Target:
+    device = ctx.avals_in[0].sharding.mesh.abstract_device or jax.sharding.get_abstract_mesh().abstract_device
+    axes = ctx.module_context.axis_context
+    if hasattr(axes, "manual_axes"):  # inside shard_map
+        partitioned = any(size > 1 for axis, size in axes.mesh.shape.items() if axis not in axes.manual_axes)
+    else:
+        partitioned = getattr(axes, "num_devices", 1) > 1
+    return Target(platform, device, partitioned)
 
 
 def lower_locally(function: Function, ctx: Any, *operands: Any) -> Any:

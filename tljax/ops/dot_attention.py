@@ -1,8 +1,10 @@
 """Scaled dot-product attention."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -14,13 +16,16 @@ from tljax.ops._arrays import (
     broadcasts_to,
     check_int,
     check_number,
+    check_vector,
     is_float,
     widen,
     with_rank,
 )
 from tljax.ops._op import op
 from tljax.ops._rule import Gradients, apply_rule
-from tljax.ops.probabilities import softmax_gradient, softmax_value
+from tljax.ops._sharding import explicit_mesh, partitioned, spec_of
+from tljax.ops.attention_kernels import dense, passes
+from tljax.ops.attention_kernels.scores import Settings, sinks_gradient
 
 
 def _check_shapes(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) -> None:
@@ -44,17 +49,19 @@ def _checked_mask(mask: ArrayLike, scores: tuple[int, ...]) -> Array:
     return with_rank(mask, len(scores))
 
 
-def _grouped(x: Array, groups: int) -> Array:
-    """`[..., seq, heads, dim]` as `[..., groups, rows, dim]`: a group's heads share one matrix product."""
-    *batch, seq, heads, dim = x.shape
-    return widen(x).swapaxes(-2, -3).reshape(*batch, groups, heads // groups * seq, dim)
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Fixed:
+    """A scale that is known when compiling, which kernels can take."""
+
+    value: float
 
 
-def _ungrouped(x: Array, seq: int, heads: int) -> Array:
-    return x.reshape(*x.shape[:-3], heads, seq, x.shape[-1]).swapaxes(-2, -3)
+def _fixed_if_known(scale: Any, _label: str) -> Any:
+    return _Fixed(float(scale)) if type(scale) in (int, float) and 0 < scale < math.inf else scale
 
 
-@op("causal", "window", "softcap")
+@op("causal", "window", "softcap", scale=_fixed_if_known)
 def attention(
     q: ArrayLike,
     k: ArrayLike,
@@ -64,60 +71,73 @@ def attention(
     scale: ArrayLike | None = None,
     window: int = 0,
     softcap: float | None = None,
+    sinks: ArrayLike | None = None,
 ) -> Array:
     """`p @ v` for `p = softmax(scale · q @ kᵀ + mask)`, in each head of `[..., seq, heads, dim]` operands.
 
     `k` and `v` may have fewer heads, each serving a run of query heads. `scale` defaults to `1/√dim`.
     `mask` broadcasts to `[..., heads, queries, keys]`: a boolean one is True where a query may look, and a
     float one is added. With `causal`, query i sees keys 0 to i. A fully masked query gives zeros in both
-    passes. Half precision computes in float32.
+    passes.
 
     With a `window`, query i sees only the keys j with `|i - j| < window`. With a `softcap` c, each scaled
-    product s becomes `c · tanh(s / c)` before the mask, as in Gemma 2.
+    product s becomes `c · tanh(s / c)` before the mask, as in Gemma 2. `sinks` holds a logit for each head
+    that joins the softmax's denominator and has no value, as in gpt-oss.
+
+    Without a `mask`, both passes take memory linear in the length, and skip the blocks that `causal` and
+    `window` hide. Half precision computes in float32, except that without a `mask` an accelerator keeps the
+    products' operands in 16 bits.
 
     With `d = p · (g @ vᵀ - Σ p · (g @ vᵀ))`, the gradients are `scale · d @ k`, `scale · dᵀ @ q`, `pᵀ @ g`,
-    and `d` for a float mask. A soft cap multiplies `d` by `1 - tanh²(s / c)` in the first two.
+    `d` for a float mask, and `-Σ d` for a sink. A soft cap multiplies `d` by `1 - tanh²(s / c)` in the first
+    two.
     """
     q, k, v = as_float(q), as_float(k), as_float(v)
     _check_shapes(q.shape, k.shape, v.shape)
     *batch, queries, heads, dim = q.shape
-    keys, groups = k.shape[-3:-1]
-    per_head = (*batch, heads, queries, keys)
-    scale = as_scalar(max(dim, 1) ** -0.5 if scale is None else scale, "scale")
-    dtype = jnp.result_type(q, k, v)
-    reach = check_int(window, "window", least=0) or max(queries, keys)
+    keys, dtype = k.shape[-3], jnp.result_type(q, k, v)
+    mask = None if mask is None else _checked_mask(mask, (*batch, heads, queries, keys))
+    sinks = check_vector(sinks, "sinks", q.shape, -2)
+    window = window if check_int(window, "window", least=0) < max(queries, keys) else 0
     if softcap is not None and not 0 < check_number(softcap, "softcap") < math.inf:
         raise ValueError(f"softcap must be a positive number, got {softcap}")
+    q, k, v = (x.astype(dtype) for x in (q, k, v))
+    given: Any = _Fixed(max(dim, 1) ** -0.5) if scale is None else scale
+    if not isinstance(given, _Fixed):
+        q, k, v = (widen(x) for x in (q, k, v))
+        q, given = q * as_scalar(given, "scale").astype(q.dtype), _Fixed(1.0)
+    how = Settings(given.value, bool(causal), window, softcap, None, jax.config.jax_default_matmul_precision)
+    return attend(q, k, v, sinks, mask, how).astype(dtype)
 
-    def forward(q: Array, k: Array, v: Array, mask: Array | None, scale: Array) -> tuple[Array, Any]:
-        q, k, v = _grouped(q, groups), _grouped(k, groups), _grouped(v, groups)
-        products = jnp.einsum("...qd,...kd->...qk", q, k)
-        scores, slopes = products.reshape(per_head) * scale, None
-        if softcap:
-            squashed = jnp.tanh(scores / softcap)
-            scores, slopes = squashed * softcap, 1 - jnp.square(squashed).reshape(products.shape)
-        if mask is not None:
-            scores = scores + mask if is_float(mask) else jnp.where(mask, scores, -jnp.inf)
-        if causal or window:
-            visible = jnp.tri(queries, keys, 0 if causal else reach - 1, dtype=bool)
-            visible &= ~jnp.tri(queries, keys, -reach, dtype=bool)
-            scores = jnp.where(with_rank(visible, scores.ndim), scores, -jnp.inf)
-        weights = softmax_value(scores, -1).reshape(products.shape)
-        return _ungrouped(weights @ v, queries, heads).astype(dtype), (q, k, v, weights, scale, slopes)
+
+def each_sink(sinks: Array | None, q: Array) -> Array:
+    """As the kernels take them: [..., heads] in at least float32, with -inf for none."""
+    shape, dtype = (*q.shape[:-3], q.shape[-2]), jnp.float64 if q.dtype == jnp.float64 else jnp.float32
+    return jnp.broadcast_to(jnp.asarray(-jnp.inf if sinks is None else sinks).astype(dtype), shape)
+
+
+def attend(q: Array, k: Array, v: Array, sinks: Array | None, mask: Array | None, how: Settings) -> Array:
+    """`attention` of checked operands of one type, in at least float32."""
+    *batch, queries, heads, _ = spec_of(q)
+    specs = jax.P(*batch, queries, heads, None), jax.P(*batch, heads, queries)
+    mesh = explicit_mesh(q, k, v, sinks, mask)
+
+    def results(q: Array, k: Array, v: Array, sinks: Array | None, mask: Array | None) -> tuple[Array, ...]:
+        if mask is None:
+            return tuple(passes.forward(q, k, v, each_sink(sinks, q), how=how))
+        return dense.forward(q, k, v, each_sink(sinks, q), mask, how=how)
+
+    def forward(*operands: Array | None) -> tuple[Array, Any]:
+        out, lse = partitioned(results, mesh, specs)(*operands)
+        return out, (*operands, out, lse)
 
     def backward(saved: Any, g: Array) -> Gradients:
-        q, k, v, weights, scale, slopes = saved
-        g = _grouped(g, groups)
-        by_score = softmax_gradient(weights, jnp.einsum("...qd,...kd->...qk", g, v), -1)
-        d = by_score if slopes is None else by_score * slopes
-        towards_keys = d @ k
-        return (
-            _ungrouped(towards_keys, queries, heads) * scale,
-            jnp.einsum("...qk,...qd->...kd", d, q).swapaxes(-2, -3) * scale,
-            jnp.einsum("...qk,...qd->...kd", weights, g).swapaxes(-2, -3),
-            by_score.reshape(per_head),
-            towards_keys * q,
-        )
+        q, k, v, sinks, mask, out, lse = saved
+        sinks = each_sink(sinks, q)
+        if mask is None:
+            *heads, by_score = *passes.backward(q, k, v, sinks, out, lse, g, how=how), None
+        else:
+            *heads, by_score = dense.backward(q, k, v, sinks, g, mask, how=how)
+        return *heads, sinks_gradient(sinks, out, lse, g), by_score
 
-    mask = None if mask is None else _checked_mask(mask, per_head)
-    return apply_rule(forward, backward, q, k, v, mask, scale)
+    return apply_rule(forward, backward, q, k, v, sinks, mask)

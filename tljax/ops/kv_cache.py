@@ -13,9 +13,14 @@ from jax.typing import DTypeLike
 
 from tljax.native import calls, library
 from tljax.native.calls import PAGE
-from tljax.ops._lowering import with_cpu_lowering
+from tljax.ops._arrays import with_rank
+from tljax.ops._lowering import Target, with_lowerings
 from tljax.ops._rows import is_native
-from tljax.ops.causal_attention import Watch, masked_attention
+from tljax.ops.attention_kernels import blocked, dense
+from tljax.ops.attention_kernels.dense import Watch
+from tljax.ops.attention_kernels.halves import Scaled, narrow
+from tljax.ops.attention_kernels.scores import Settings, visible
+from tljax.ops.dot_attention import each_sink
 from tljax.ops.rotary import Rotation, rotate
 
 # Tokens that each matrix should meet in a chunk of a prompt: enough to hide the unpacking of weights.
@@ -78,61 +83,112 @@ def cached_attention(
     counts: Array,
     *,
     capacity: int,
-    watch: Watch = None,
-    half: Any = None,
-    **settings: Any,
-) -> tuple[Array, KVCache | None]:
-    """Apply rope, write any `new` k and v from the positions `starts` on, and attend causally.
-
-    Tokens past `counts` are padding, which writes nothing and gives zeros. The `settings` are `interleaved`,
-    `scale`, `window` and `softcap`. The cache comes back only if something was written.
-    """
-    operands: Any = (q, *rotation, starts, counts, *cache, *new)
-    if watch:
-        mixed, *updated = _in_xla(*operands, **settings, watch=watch, capacity=capacity)
-    elif is_native(q):
-        mixed, *updated = (_write_and_attend if new else _attend)(*operands, **settings)
-    else:
-        mixed, *updated = _in_xla(*operands, **settings)
-    return mixed, KVCache(*updated) if new else None
-
-
-def _in_xla(
-    *operands: Array,
     interleaved: bool,
     scale: float,
     window: int,
     softcap: float | None,
     watch: Watch = None,
+    half: Any = None,
+    sinks: Array | None = None,
+) -> tuple[Array, KVCache | None]:
+    """Apply rope, write any `new` k and v from the positions `starts` on, and attend causally.
+
+    Tokens past `counts` are padding, which writes nothing and gives zeros. The cache comes back only if
+    something was written.
+    """
+    operands: Any = (each_sink(sinks, q), q, *rotation, starts, counts, *cache, *new)
+    how = Settings(scale, True, window, softcap, half, "highest")
+    if watch:
+        mixed, *updated = _dense(*operands, how=how, interleaved=interleaved, watch=watch, capacity=capacity)
+    else:
+        native = is_native(q) and sinks is None and cache.keys.dtype != jnp.bfloat16
+        mixed, *updated = _attend(*operands, how=how, interleaved=interleaved, native=native)
+    return mixed, KVCache(*updated) if new else None
+
+
+def _lowered(
+    target: Target, sinks: Array, *operands: Array, how: Settings, interleaved: bool, native: bool
+) -> Sequence[Array]:
+    if native and target.platform == "cpu":
+        numbers: Any = {"scale": how.scale, "window": how.window, "softcap": how.softcap}
+        return calls.attend(*operands, interleaved=interleaved, **numbers)
+    if operands[0].size == 0:
+        return _dense(sinks, *operands, how=how, interleaved=interleaved)
+    q, positions, ends, cache, written = _place(*operands, interleaved=interleaved)
+    return [_in_blocks(q, positions, ends, cache, sinks, how, target.platform), *written]
+
+
+def _in_blocks(
+    q: Array, positions: Array, ends: Array, cache: KVCache, sinks: Array, how: Settings, platform: str
+) -> Array:
+    (length, _, dim), (groups, slots, _) = q.shape[-3:], cache.values.shape[-3:]
+    side = blocked.block_side(q, how.window, platform)
+    # Few queries take more keys at once, so that an accelerator's decode step has no loop to wait for.
+    size = blocked.block_length(slots, side if platform == "cpu" else side * max(side // length, 1))
+
+    def read(block: Any) -> tuple[Scaled, Scaled, Array]:
+        first = jnp.minimum(block * size, slots - size)  # The last block overlaps the one before it.
+        keys = lax.dynamic_slice_in_dim(cache.keys, first // PAGE, size // PAGE, -3)
+        values = lax.dynamic_slice_in_dim(cache.values, first, size, -2)
+        k, v = (narrow(x[..., None, :, :], how.half) for x in _unpaged(KVCache(keys, values), dim))
+        own = first + _counting(size, ends)
+        return k, v, jnp.where(own >= block * size, _held(own, ends, slots), -1)
+
+    def sight(places: Array) -> tuple[int, Any]:
+        return 0, 1 if size == slots else jnp.minimum(places.max(), slots - 1) // size + 1
+
+    return blocked.attend(q, positions, sinks, (groups, dim), read, sight, how, side)[0]
+
+
+def _dense(
+    sinks: Array,
+    *operands: Array,
+    how: Settings,
+    interleaved: bool,
+    watch: Watch = None,
     capacity: int | None = None,
+    **_: Any,
 ) -> list[Array]:
     """With a `capacity`, the pattern has a column for each position and not for each slot."""
+    q, positions, ends, cache, written = _place(*operands, interleaved=interleaved)
+    slots = cache.values.shape[-2]
+    k, v = (x.swapaxes(-2, -3).astype(q.dtype) for x in _unpaged(cache, q.shape[-1]))
+    if capacity is None:
+        held = _held(_counting(slots, ends), ends, slots)
+    else:
+        held = _counting(capacity, ends)
+        k, v = (jnp.take(x, jnp.arange(capacity) % slots, -3) for x in (k, v))
+    mask, in_mask = visible(positions, held, how)[..., None, :, :], how._replace(causal=False, window=0)
+    return [dense.forward(q, k, v, sinks, mask, how=in_mask, watch=watch)[0], *written]
+
+
+def _place(*operands: Array, interleaved: bool) -> tuple[Array, Array, Array, KVCache, Sequence[Array]]:
+    """q after rope, its positions with -1 for padding, the lengths [..., 1], the cache, and it if written."""
     q, cos, sin, starts, counts, keys, values, *new = operands
-    slots, dim = values.shape[-2], q.shape[-1]
-
-    def counting(size: int) -> Array:
-        return jnp.arange(size, dtype=jnp.int32).reshape((1,) * starts.ndim + (size,))
-
-    positions, ends = starts[..., None] + counting(q.shape[-3]), (starts + counts)[..., None]
+    ends, slots = (starts + counts)[..., None], values.shape[-2]
+    positions = starts[..., None] + _counting(q.shape[-3], ends)
     if new:
         write = _write
         for _ in range(starts.ndim):
             write = jax.vmap(write)
         targets = jnp.where(positions < ends, positions % slots, slots)
         keys, values = write(keys, values, rotate(new[0], (cos, sin), interleaved), new[1], targets)
-    k = jnp.moveaxis(keys, (-4, -2), (-2, -1)).reshape(*starts.shape, slots, keys.shape[-4], dim)
-    v = values[..., :dim].swapaxes(-2, -3)
-    if capacity is None:
-        held = ends - 1 - (ends - 1 - counting(slots)) % slots  # the latest position of each slot
-    else:
-        held, (k, v) = counting(capacity), (jnp.take(x, jnp.arange(capacity) % slots, -3) for x in (k, v))
-    back = positions[..., None] - held[..., None, :]
-    visible = (back >= 0) & (held >= 0)[..., None, :] & (positions < ends)[..., None]
-    visible = visible & (back < window) if window else visible
-    q = rotate(q, (cos, sin), interleaved)
-    k, v, visible = k.astype(q.dtype), v.astype(q.dtype), visible[..., None, :, :]
-    mixed = masked_attention(q, k, v, visible, scale, softcap, watch)
-    return [mixed, keys, values] if new else [mixed]
+    q, cache = rotate(q, (cos, sin), interleaved), KVCache(keys, values)
+    return q, jnp.where(positions < ends, positions, -1), ends, cache, cache if new else ()
+
+
+def _counting(size: int, like: Array) -> Array:
+    return with_rank(jnp.arange(size, dtype=jnp.int32), like.ndim)
+
+
+def _held(slot: Array, ends: Array, slots: int) -> Array:
+    """The latest position in a slot, which is negative if there has been none."""
+    return ends - 1 - (ends - 1 - slot) % slots
+
+
+def _unpaged(cache: KVCache, dim: int) -> tuple[Array, Array]:
+    """The keys and the values as [..., kv_heads, slots, dim]."""
+    return lax.collapse(cache.keys.swapaxes(-1, -2), -3, -1), cache.values[..., :dim]
 
 
 def _write(keys: Array, values: Array, k: Array, v: Array, slots: Array) -> tuple[Array, Array]:
@@ -141,5 +197,9 @@ def _write(keys: Array, values: Array, k: Array, v: Array, slots: Array) -> tupl
     return keys, values.at[:, slots].set(v.astype(values.dtype), mode="drop")
 
 
-_write_and_attend = with_cpu_lowering("write_and_attend", _in_xla, calls.attend, like=(0, 5, 6))
-_attend = with_cpu_lowering("attend", _in_xla, calls.attend, like=(0,))
+def _result_types(_sinks: Any, q: Any, *operands: Any) -> list[Any]:
+    keys, values, *new = operands[4:]
+    return [q, keys, values] if new else [q]
+
+
+_attend = with_lowerings("cached_attention", _dense, _lowered, _result_types)

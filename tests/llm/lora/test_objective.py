@@ -1,4 +1,3 @@
-import functools
 from dataclasses import replace
 
 import jax
@@ -8,10 +7,9 @@ import pytest
 
 from tests.llm.lora.runs import assert_trees_close, random_adapter
 from tests.llm.tiny_models import VOCAB_SIZE
-from tljax import QTensor, ops
+from tljax import QTensor
 from tljax.llm import lora
 from tljax.llm.model import context
-from tljax.ops import causal_attention
 
 RANDOM = np.random.default_rng(0)
 # 177 labels make three chunks for the head: a full one, a part of one, and one that is skipped.
@@ -108,23 +106,6 @@ def test_gradient_with_respect_to_input_embeddings(model, adapter):
     above, below = (score(embeddings + h * gradient / norm)[0] for h in (0.02, -0.02))
     np.testing.assert_allclose((above - below) / 0.04, norm, rtol=0.01)
     assert gradient[:4].all() and not gradient[4:].any()
-
-
-@pytest.mark.parametrize(("window", "softcap"), [(0, None), (100, 0.7)])
-def test_long_attention_equals_the_op_in_both_passes(window, softcap):
-    seq = causal_attention.SHORT + 3
-    visible = np.tri(seq, dtype=bool) & ~np.tri(seq, k=-(window or seq), dtype=bool)
-    q, k, v, g = (RANDOM.standard_normal((2, seq, heads, 4), np.float32) for heads in (4, 2, 2, 4))
-
-    def both_passes(attend, q, k, v, g):
-        out, pull_back = jax.vjp(attend, q, k, v)
-        return out, pull_back(g)
-
-    attends = (
-        functools.partial(causal_attention.causal_attention, scale=0.4, window=window, softcap=softcap),
-        lambda q, k, v: ops.attention(q, k, v, visible, scale=0.4, softcap=softcap),
-    )
-    assert_trees_close(*(jax.jit(both_passes, static_argnums=0)(f, q, k, v, g) for f in attends), 1e-5)
 
 
 def scratch_bytes(model, layers, seq, remat, vocab=VOCAB_SIZE):
