@@ -58,10 +58,10 @@ VARIANTS = {
 
 @pytest.fixture(params=["xla", "native"])
 def kernel(request, monkeypatch):
-    """Blocks of 128, so that small arrays have several. A program that is traced here is not kept."""
+    """With blocks of 128, so that small arrays have several. Ops read the variable when they are traced."""
     monkeypatch.setenv("TLJAX_KERNEL", request.param)
     monkeypatch.setattr(tl.ops.attention_kernels.blocked, "_CPU_BLOCK", (1, 128))
-    return request.param
+    jax.clear_caches()
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -74,7 +74,7 @@ def test_both_passes_follow_the_formula(variant, kernel):
 
 
 @pytest.mark.parametrize(("half", "limit"), [(jnp.bfloat16, 2e-2), (jnp.float16, 2e-3)])
-def test_products_in_16_bits_lose_neither_large_heads_nor_tiny_gradients(half, limit, kernel):
+def test_products_in_16_bits_lose_neither_large_heads_nor_tiny_gradients(half, limit):
     q, k, v, sinks, g = operands()
     arrays, settings = (q * 1e-7, k * 1e7, v * 1e9, sinks, g * 1e-25), {"scale": 0.4, "window": 200}
     actual = quick_jit(both_passes(causal_attention, half=half, **settings))(*arrays)

@@ -23,15 +23,19 @@ class Target(NamedTuple):
     partitioned: bool  # the compiler may split the operands, and would gather them for an opaque kernel
 
 
-def with_cpu_lowering(name: str, plain: Function, fast: Function, like: Sequence[int]) -> Function:
+def with_cpu_lowering(
+    name: str, plain: Function, fast: Function, like: Sequence[int], native: bool = True
+) -> Function:
     """`plain`, computed by `fast` on a CPU. Derivatives are those of `plain`.
 
     Both take arrays with the same leading axes, and static keywords. Result i has the type of operand
-    `like[i]`.
+    `like[i]`. The compiler cannot split a `native` call and would gather its operands, so a program for
+    several devices takes `plain` instead, except under `shard_map`.
     """
 
     def lowered(target: Target, *arrays: Array, **settings: Any) -> Sequence[Array]:
-        return (fast if target.platform == "cpu" else plain)(*arrays, **settings)
+        suits = target.platform == "cpu" and not (native and target.partitioned)
+        return (fast if suits else plain)(*arrays, **settings)
 
     return with_lowerings(name, plain, lowered, lambda *types: [types[i] for i in like])
 

@@ -124,7 +124,7 @@ def attend(q: Array, k: Array, v: Array, sinks: Array | None, mask: Array | None
 
     def results(q: Array, k: Array, v: Array, sinks: Array | None, mask: Array | None) -> tuple[Array, ...]:
         if mask is None:
-            return tuple(passes.forward(q, k, v, each_sink(sinks, q), how=how))
+            return tuple(passes.forward(q, k, v, each_sink(sinks, q), how))
         return dense.forward(q, k, v, each_sink(sinks, q), mask, how=how)
 
     def forward(*operands: Array | None) -> tuple[Array, Any]:

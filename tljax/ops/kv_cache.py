@@ -101,7 +101,7 @@ def cached_attention(
     if watch:
         mixed, *updated = _dense(*operands, how=how, interleaved=interleaved, watch=watch, capacity=capacity)
     else:
-        native = is_native(q) and sinks is None and cache.keys.dtype != jnp.bfloat16
+        native = is_native(q) and cache.keys.dtype != jnp.bfloat16
         mixed, *updated = _attend(*operands, how=how, interleaved=interleaved, native=native)
     return mixed, KVCache(*updated) if new else None
 
@@ -109,9 +109,9 @@ def cached_attention(
 def _lowered(
     target: Target, sinks: Array, *operands: Array, how: Settings, interleaved: bool, native: bool
 ) -> Sequence[Array]:
-    if native and target.platform == "cpu":
+    if native and target.platform == "cpu" and not target.partitioned:
         numbers: Any = {"scale": how.scale, "window": how.window, "softcap": how.softcap}
-        return calls.attend(*operands, interleaved=interleaved, **numbers)
+        return calls.attend(*operands, sinks, interleaved=interleaved, **numbers)
     if operands[0].size == 0:
         return _dense(sinks, *operands, how=how, interleaved=interleaved)
     q, positions, ends, cache, written = _place(*operands, interleaved=interleaved)

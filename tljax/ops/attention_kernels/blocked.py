@@ -5,7 +5,7 @@ Inside, arrays are [..., groups, heads in a group, seq, dim], and keys and value
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -45,10 +45,16 @@ def block_length(length: int, side: int) -> int:
     return length if blocks == 1 else -(-length // (blocks * _TILE)) * _TILE
 
 
-def forward(q: Array, k: Array, v: Array, sinks: Array, *, how: Settings, side: int) -> tuple[Array, Array]:
-    """As `dense.forward` without a mask."""
-    read, sight = _sequence(k, v, how, side)
-    return attend(q, jnp.arange(q.shape[-3], dtype=jnp.int32), sinks, v.shape[-2:], read, sight, how, side)
+class Blocked(NamedTuple):
+    how: Settings
+    side: int
+
+    def forward(self, q: Array, k: Array, v: Array, sinks: Array) -> tuple[Array, Array]:
+        positions = jnp.arange(q.shape[-3], dtype=jnp.int32)
+        return attend(q, positions, sinks, v.shape[-2:], *_sequence(k, v, *self), *self)
+
+    def backward(self, q: Array, k: Array, v: Array, out: Array, lse: Array, g: Array) -> tuple[Array, ...]:
+        return _gradients(q, k, v, out, lse, g, *self)
 
 
 def attend(
@@ -89,8 +95,8 @@ def attend(
     return join_sinks(by_token(out), lax.collapse(lse[..., 0], -3, -1), sinks)
 
 
-def backward(
-    q: Array, k: Array, v: Array, out: Array, lse: Array, g: Array, *, how: Settings, side: int
+def _gradients(
+    q: Array, k: Array, v: Array, out: Array, lse: Array, g: Array, how: Settings, side: int
 ) -> tuple[Array, Array, Array]:
     """The gradients of q, k and v. Each block's weights are recomputed from the log-sum-exp."""
     (length, _, dim), (keys, groups, width) = q.shape[-3:], v.shape[-3:]

@@ -1,42 +1,86 @@
 """Attention without a mask as two primitives, one for each pass, and the kernel that each platform takes."""
 
-from collections.abc import Sequence
-from typing import Any
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from tljax.native import calls, library
+from tljax.ops._arrays import widen
 from tljax.ops._lowering import Target, with_lowerings
 from tljax.ops.attention_kernels import blocked, dense
-from tljax.ops.attention_kernels.scores import Settings
+from tljax.ops.attention_kernels.scores import Kernel, Settings
+from tljax.ops.recomputation import always_kept, kept
+
+# Where a query sees more keys than this, the forward pass is a large part of a CPU's training step.
+_COSTLY_SPAN = 1024
 
 
-def _on(target: Target, q: Array, how: Settings) -> Settings:
-    """An accelerator multiplies 16-bit arrays as they are. A CPU gains nothing from that."""
-    if target.platform == "cpu" or q.dtype.itemsize != 2:
-        return how
-    return how._replace(half=how.half or q.dtype.type)
+def forward(q: Array, k: Array, v: Array, sinks: Array, how: Settings) -> Sequence[Array]:
+    """As `dense.forward`. Recomputation keeps the results like a matmul's, and long ones on a CPU always."""
+    device = jax.typeof(q).sharding.mesh.abstract_device or jax.sharding.get_abstract_mesh().abstract_device
+    on_cpu = jax.default_backend() == "cpu" and (device is None or device.device_kind == "cpu")
+    mark = always_kept if on_cpu and (how.window or k.shape[-3]) > _COSTLY_SPAN else kept
+    return [mark(x) for x in _forward(q, k, v, sinks, how=how, plain=_wants_xla())]
 
 
-def _forward(target: Target, q: Array, k: Array, v: Array, sinks: Array, how: Settings) -> Sequence[Array]:
+def backward(*operands: Array, how: Settings) -> Sequence[Array]:
+    """Takes q, k, v, the sinks, both results and the first one's gradient. Gives those of q, k and v."""
+    return _backward(*operands, how=how, plain=_wants_xla())
+
+
+def _wants_xla() -> bool:
+    return os.environ.get("TLJAX_KERNEL") == "xla"
+
+
+def _kernel(target: Target, q: Array, k: Array, v: Array, how: Settings, plain: bool) -> Kernel:
+    """`plain` asks for XLA's own ops."""
+    opaque = not (plain or target.partitioned)
+    if target.platform == "cpu":
+        if opaque and not how.half and q.dtype != jnp.float64 and library.available():
+            return _Native(how)
+    elif q.dtype.itemsize == 2:  # A CPU would gain nothing by multiplying such arrays as they are.
+        how = how._replace(half=how.half or q.dtype.type)
+    return blocked.Blocked(how, blocked.block_side(q, how.window, target.platform))
+
+
+class _Native(NamedTuple):
+    how: Settings
+
+    def forward(self, *operands: Array) -> Sequence[Array]:
+        return self._call(calls.attention, operands)
+
+    def backward(self, *operands: Array) -> Sequence[Array]:
+        return self._call(calls.attention_backward, operands)
+
+    def _call(self, handler: Callable[..., Sequence[Array]], operands: Sequence[Array]) -> Sequence[Array]:
+        scale, causal, window, softcap, *_ = self.how
+        return handler(*map(widen, operands), causal=causal, scale=scale, window=window, softcap=softcap)
+
+
+def _lowered_forward(target: Target, *operands: Array, how: Settings, plain: bool) -> Sequence[Array]:
+    q, k, v, sinks = operands
     if 0 in (q.size, v.size):
-        return dense.forward(q, k, v, sinks, how=how)
-    how = _on(target, q, how)
-    return blocked.forward(q, k, v, sinks, how=how, side=blocked.block_side(q, how.window, target.platform))
+        return _dense_forward(*operands, how=how)
+    return _kernel(target, q, k, v, how, plain).forward(q, k, v, sinks)
 
 
-def _backward(target: Target, *operands: Array, how: Settings) -> Sequence[Array]:
+def _lowered_backward(target: Target, *operands: Array, how: Settings, plain: bool) -> Sequence[Array]:
     q, k, v, _, out, lse, g = operands
     if 0 in (q.size, v.size):
         return _dense_backward(*operands, how=how)
-    how = _on(target, q, how)
-    side = blocked.block_side(q, how.window, target.platform)
-    return blocked.backward(q, k, v, out, lse, g, how=how, side=side)
+    return _kernel(target, q, k, v, how, plain).backward(q, k, v, out, lse, g)
 
 
-def _dense_backward(*operands: Array, how: Settings) -> Sequence[Array]:
-    q, k, v, sinks, _, _, g = operands
+def _dense_forward(*operands: Array, how: Settings, **_: Any) -> Sequence[Array]:
+    return dense.forward(*operands, how=how)
+
+
+def _dense_backward(*operands: Array, how: Settings, **_: Any) -> Sequence[Array]:
+    q, k, v, sinks, _out, _lse, g = operands
     return dense.backward(q, k, v, sinks, g, how=how)[:3]
 
 
@@ -55,7 +99,5 @@ def _backward_types(*operands: Any) -> list[Any]:
     return [_typed(x, x.shape) for x in operands[:3]]
 
 
-# (q, k, v, sinks, how=) gives the result and the log-sum-exp.
-forward = with_lowerings("attention", dense.forward, _forward, _forward_types)
-# (q, k, v, sinks, out, lse, g, how=) gives the gradients of q, k and v.
-backward = with_lowerings("attention_backward", _dense_backward, _backward, _backward_types)
+_forward = with_lowerings("attention", _dense_forward, _lowered_forward, _forward_types)
+_backward = with_lowerings("attention_backward", _dense_backward, _lowered_backward, _backward_types)

@@ -1,6 +1,7 @@
 """What every form of attention shares: its settings, the window, the soft cap and the sinks."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,6 +14,16 @@ class Settings(NamedTuple):
     softcap: float | None = None
     half: Any = None  # the 16-bit type of the products' operands, if any
     precision: Any = None  # of the products otherwise
+
+
+class Kernel(Protocol):
+    """Both passes without a mask. Results are in at least float32."""
+
+    def forward(self, q: Array, k: Array, v: Array, sinks: Array, /) -> Sequence[Array]:
+        """The result, and the log-sum-exp [..., heads, queries] of each query's scores and sink."""
+
+    def backward(self, q: Array, k: Array, v: Array, out: Array, lse: Array, g: Array, /) -> Sequence[Array]:
+        """The gradients of q, k and v."""
 
 
 def visible(queries: Array, keys: Array, how: Settings) -> Array:
