@@ -7,7 +7,7 @@ import jax
 import pytest
 from hypothesis import settings
 
-jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_num_cpu_devices", int(os.environ.get("TLJAX_TEST_DEVICES", 2)))
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 # Workers, the programs that tests start and later runs all share what was compiled.

@@ -9,10 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import NamedSharding
 
 from tljax.llm.model.cache import Cache, grown, most_at_once
 from tljax.llm.model.forward import Model, advance
 from tljax.llm.model.sampling import decode_step
+from tljax.llm.model.shards import copied
 from tljax.ops import kv_cache
 
 DAMAGED = "the model gave NaN logits: its file or its adapter is damaged"
@@ -29,11 +31,14 @@ class Decoder:
     _mark: tuple[int, dict[int, Any]] | None
 
     def __init__(self, model: Model, rows: int = 1) -> None:
-        self.model, self.device = model, next(iter(jnp.asarray(model.norm).devices()))
+        sharding = jnp.asarray(model.norm).sharding
+        if model.mesh is None and isinstance(sharding, NamedSharding):  # The caller copied it to a mesh.
+            model = replace(model, mesh=sharding.mesh)
+        self.model, self._device = model, min(sharding.addressable_devices, key=lambda device: device.id)
         sites = {name.rpartition(".")[2] for name in model.hooks}
         self._hooks_inside_blocks = bool(sites - {"embed", "out"})
         self._is_long = [False] * rows
-        self._start_empty(kv_cache.first_capacity(self.device, "attn_pattern" in sites))
+        self._start_empty(kv_cache.first_capacity(self._device, "attn_pattern" in sites))
 
     def read(self, tokens: Sequence[Sequence[int]]) -> Iterator[Array]:
         """Append tokens to each sequence, yielding the last layer's output for each padded chunk."""
@@ -71,7 +76,7 @@ class Decoder:
                 jax.tree.map(jnp.copy, states[i]) if i in states else own for i, own in enumerate(layers)
             )
         tokens = [held[:length] for held in self.tokens]
-        lengths = jax.device_put(np.array(list(map(len, tokens)), np.int32), self.device)
+        lengths = self.put(np.array(list(map(len, tokens)), np.int32))
         self.tokens, self.cache = tokens, replace(self.cache, layers=layers, lengths=lengths)
 
     def make_room(self, length: int) -> None:
@@ -83,6 +88,11 @@ class Decoder:
     def overwritten_layers(self) -> list[int]:
         blocks = self.model.config.blocks
         return [i for i, block in enumerate(blocks) if block.mixer.overwrites(self.cache.capacity)]
+
+    def put(self, values: Any) -> Any:
+        """Arrays on the model's device, or on all of its devices."""
+        mesh = self.model.mesh
+        return jax.device_put(values, self._device) if mesh is None else copied(values, mesh)
 
     def _prepare_for(self, counts: Sequence[int]) -> None:
         lengths = [len(held) + count for held, count in zip(self.tokens, counts, strict=True)]
@@ -114,12 +124,12 @@ class Decoder:
 
     def _start_empty(self, capacity: int) -> None:
         self.tokens, self._mark = [[] for _ in self._is_long], None
-        with jax.default_device(self.device):
+        with jax.default_device(self._device):
             cache = self.model.init_cache(capacity, len(self.tokens))
         if self.model.config.long_rope:
             planned: Any = np.array(self._is_long, np.int32) * self.model.config.context_length
-            cache = replace(cache, planned=planned)
-        self.cache = jax.device_put(cache, self.device)
+            cache = replace(cache, planned=self.put(planned))
+        self.cache = self.put(cache) if self.model.mesh is None else cache
 
     @contextlib.contextmanager
     def _appending(self, chunk: np.ndarray) -> Iterator[None]:

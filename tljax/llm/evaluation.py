@@ -20,6 +20,7 @@ from tljax.llm.generation import generate
 from tljax.llm.model.adapter import Adapter
 from tljax.llm.model.config import Config
 from tljax.llm.model.forward import Model, without_layers
+from tljax.llm.model.mesh import replicated
 from tljax.llm.model.scoring import label_scores
 from tljax.llm.text import Tokenizer
 from tljax.llm.text.messages import check_text
@@ -219,7 +220,9 @@ def _outputs(decoder: Decoder, texts: Sequence[np.ndarray]) -> Iterator[tuple[sl
         yield slice(index * hidden.shape[1], (index + 1) * hidden.shape[1]), hidden
 
 
-_label_scores = jax.jit(label_scores)
+@jax.jit
+def _label_scores(model: Model, hidden: Array, labels: Array) -> Array:
+    return replicated(label_scores(model, hidden, labels), model.mesh)
 
 
 class Comparison(NamedTuple):
@@ -283,11 +286,14 @@ def compare_states(reference: Model, model: Model, expected: np.ndarray, got: np
 
 
 def _scored_states(decoder: Decoder, window: np.ndarray) -> np.ndarray:
-    states = [np.asarray(hidden)[0] for _, hidden in _outputs(decoder, [window])]
+    states = [
+        np.asarray(replicated(hidden, decoder.model.mesh))[0] for _, hidden in _outputs(decoder, [window])
+    ]
     return np.concatenate(states)[len(window) // 2 : len(window) - 1]
 
 
 @jax.jit
 def _divergence(reference: Model, model: Model, expected: Array, got: Array) -> tuple[Array, Array]:
     p, q = jax.nn.log_softmax(reference.logits(expected)), jax.nn.log_softmax(model.logits(got))
-    return jnp.maximum((jnp.exp(p) * (p - q)).sum(-1), 0), p.argmax(-1) == q.argmax(-1)
+    scores = jnp.maximum((jnp.exp(p) * (p - q)).sum(-1), 0), p.argmax(-1) == q.argmax(-1)
+    return replicated(scores, model.mesh or reference.mesh)

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, overload
 import jax
 import numpy as np
 from jax import Array
+from jax.experimental import multihost_utils
 
 from tljax.llm.decoding import DAMAGED, Decoder
 from tljax.llm.model.adapter import Adapter
@@ -366,8 +367,8 @@ def _decode(
     sampler = replace(
         sampling.sampler(), suppressed=suppressed if suppressed.any() else None, penalty=penalty
     )
-    seed = np.uint32(secrets.randbits(32) if sampling.seed == FRESH_SEED else sampling.seed)
-    sampler, seed = jax.device_put((sampler, seed))
+    seed = np.uint32(sampling.seed) if sampling.seed != FRESH_SEED else _fresh_seed(decoder.model.mesh)
+    sampler, seed = decoder.put(jax.tree.map(np.asarray, (sampler, seed)))
 
     def draw(logits: Array, lengths: Array) -> list[int]:
         recent = None
@@ -377,7 +378,7 @@ def _decode(
                 row[ids[-last_n:] if last_n > 0 else ids] = True
         return _choose(sampler, seed, logits, lengths, recent).tolist()
 
-    samples = jax.device_put((np.zeros(shape, np.float32), np.zeros(shape[0], np.int32)), decoder.device)
+    samples = decoder.put((np.zeros(shape, np.float32), np.zeros(shape[0], np.int32)))
     with ThreadPoolExecutor(1) as beside:  # The sampler compiles while the layers do.
         beside.submit(draw, *samples)
         decoder.prefill(
@@ -394,6 +395,12 @@ def _decode(
                 raise ValueError(DAMAGED)
             if not answer.reason and any(piece := answer.push(token)):
                 yield piece
+
+
+def _fresh_seed(mesh: Any) -> Any:
+    """The processes of a mesh must draw the same tokens."""
+    seed = np.uint32(secrets.randbits(32))
+    return multihost_utils.broadcast_one_to_all(seed) if mesh is not None and mesh.is_multi_process else seed
 
 
 @jax.jit

@@ -89,7 +89,7 @@ def _checked(
     if (sharding := jax.typeof(wide).sharding).spec[-1] is not None:  # The kernels need whole rows.
         wide = jax.sharding.reshard(wide, sharding.update(spec=jax.P(*sharding.spec[:-1], None)))
     choices = () if chosen is None else (_checked_choices(chosen, x),)
-    operands = match_varying(wide, *choices, *(q.data for q in weights))
+    operands = match_varying(wide, *choices, *(q.tiles for q in weights))
     results = _product(tuple(q.spec for q in weights), precision, kernel, *operands)
     return [result.astype(x.dtype) for result in results]
 

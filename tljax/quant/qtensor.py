@@ -6,7 +6,7 @@ import operator
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +36,15 @@ class Spec:
         return self.format.decode(layout.to_blocks(words, self.format, self.k)).reshape(len(words), self.k)
 
 
+class Split(NamedTuple):
+    """The axes of a mesh over which a model has divided a weight's experts, rows and columns."""
+
+    experts: tuple[str, ...] = ()
+    rows: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()
+    spare_tiles: int = 0  # of zeros, after the matrix's own, so that the rows divide
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class QTensor:
@@ -49,7 +58,8 @@ class QTensor:
     """
 
     data: jax.Array
-    _spec: Spec = field(metadata={"static": True})
+    whole: Spec = field(metadata={"static": True})
+    split: Split = field(default=Split(), metadata={"static": True})
 
     def __post_init__(self) -> None:
         # Importing flax is slow, so that is left to the programs that use it.
@@ -92,7 +102,7 @@ class QTensor:
     @property
     def type(self) -> str:
         """The name of the format, such as "Q4_K"."""
-        return self._spec.format.name
+        return self.whole.format.name
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -105,16 +115,26 @@ class QTensor:
         return 4 * math.prod(self.data.shape)
 
     @property
+    def tiles(self) -> jax.Array:
+        """The leaf without any spare tiles. Outside a model, a weight that it has split is gathered."""
+        if self.split == Split():
+            return self.data
+        tiles, mesh = self.data, jax.typeof(self.data).sharding.mesh
+        if mesh.explicit_axes:
+            tiles = jax.sharding.reshard(tiles, jax.NamedSharding(mesh, jax.P()))
+        return tiles[..., : self.whole.tiles_shape[0], :, :]
+
+    @property
     def spec(self) -> Spec:
         """The kernels' description of this matrix, or of this shard of it, checked against the leaf."""
-        whole, shape = self._spec, self.data.shape
+        whole, shape = self.whole, self.data.shape
         if self.data.dtype != np.uint32 or len(shape) < 3 or shape[-2:] != whole.tiles_shape[1:]:
             raise ValueError(
                 f"the leaf of a {self.type} QTensor of shape {(whole.n, whole.k)} must be "
                 f"uint32{list(whole.tiles_shape)}, got {self.data.dtype}{list(shape)}; "
                 "leave QTensors out when mapping over parameters"
             )
-        if shape[-3] == whole.tiles_shape[0]:
+        if shape[-3] == whole.tiles_shape[0] + self.split.spare_tiles:
             return whole
         if whole.n % layout.TILE_ROWS:
             raise ValueError(f"a QTensor splits along n only if n is a multiple of 16, got n = {whole.n}")
@@ -123,7 +143,7 @@ class QTensor:
     def _take_rows(self, indices: jax.Array) -> jax.Array:
         """How `embedding` reads a packed table, since the ops do not import this package."""
         spec, flat = self.spec, indices.reshape(-1).astype(jnp.int32)
-        words = self.data.at[flat // layout.TILE_ROWS, :, flat % layout.TILE_ROWS].get(mode="clip")
+        words = self.tiles.at[flat // layout.TILE_ROWS, :, flat % layout.TILE_ROWS].get(mode="clip")
         rows = jnp.where(((flat >= 0) & (flat < spec.n))[:, None], spec.decode_rows(words), 0)
         return rows.reshape(*indices.shape, spec.k)
 
@@ -133,7 +153,7 @@ class QTensor:
         except (AttributeError, ValueError):  # Tree maps put anything in the leaf.
             return f"QTensor({self.type}, data={self.data!r})"
         amount = f"{size / 1e6:.2f} MB" if size >= 1e6 else f"{size / 1e3:.2f} kB"
-        bits = 8 * self._spec.format.block_bytes / self._spec.format.block_size
+        bits = 8 * self.whole.format.block_bytes / self.whole.format.block_size
         return f"QTensor({self.type}{list(shape)}, {amount}, {bits:.2f} bits a weight)"
 
 
@@ -194,4 +214,6 @@ def _from_flax(target: QTensor, state: dict[str, Any]) -> QTensor:
         )
     raw = np.asarray(state["bytes"])
     data = [QTensor.from_bytes(raw[index], type, shape[-3:]).data for index in np.ndindex(shape[:-3])]
-    return QTensor(jnp.stack(data).reshape(target.data.shape) if shape[:-3] else data[0], target.spec)
+    return QTensor(
+        jnp.stack(data).reshape(*shape[:-3], *data[0].shape) if shape[:-3] else data[0], target.spec
+    )

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from tljax import ops
 from tljax.llm.model.block import Mixer, Slot, Slots, matrices, norms
 from tljax.llm.model.context import Context, Fusions
+from tljax.llm.model.mesh import is_shared_out
 from tljax.llm.model.rope import Rope
 from tljax.ops import kv_cache
 from tljax.ops.causal_attention import causal_attention
@@ -42,20 +43,21 @@ class Attention(Mixer):
             rate, period = self.query_growth
             q *= 1 + rate * jnp.log1p((ctx.positions // period).astype(q.dtype))[..., None, None]
         mixed, state = self._attend(ctx, q, new, state)
-        mixed = ctx.site("attn_heads", mixed if gate is None else mixed * ops.sigmoid(gate))
+        mixed = mixed if gate is None else mixed * ops.sigmoid(gate)
+        mixed = ctx.site("attn_heads", mixed, shared=-2 if self._is_shared_out(ctx) else None)
         return ctx.linear(lax.collapse(mixed, -2), "attn_output")[0], state
 
     def project(self, ctx: Context, x: Array) -> tuple[Array, Array | None, list[Array]]:
         """The queries, any gate, and any new keys and values, each [..., seq, heads, dim] before rope."""
         has_values = ctx.has("attn_v") or ctx.has("attn_qkv")
         stems = ["attn_q", "attn_k", "attn_v"][: 1 if self.source is not None else 2 + has_values]
-        q, *new = ctx.linear(x, *stems, fusions=self.fusions)
-        q = q.reshape(*x.shape[:-1], self.heads, self.dim * (1 + self.gated))
+        q, *new = ctx.linear(x, *stems, fusions=self.fusions, shared_out=self._is_shared_out(ctx))
+        q = _by_heads(q, self.dim * (1 + self.gated))
         q, gate = jnp.split(q, 2, -1) if self.gated else (q, None)
         q = ctx.norm(q, "attn_q_norm") if self.head_norms else q
         if not new:
             return q, gate, []
-        k, v = (heads.reshape(*x.shape[:-1], self.kv_heads, self.dim) for heads in (new[0], new[-1]))
+        k, v = _by_heads(new[0], self.dim), _by_heads(new[-1], self.dim)
         k = ctx.norm(k, "attn_k_norm") if self.head_norms else k
         return q, gate, [k, ctx.norm(v, None) if self.value_norm else v]
 
@@ -69,7 +71,8 @@ class Attention(Mixer):
         how["half"] = ctx.half
         if ctx.watches("attn_pattern"):  # With a cache, the pattern's keys are positions in that.
             axes = (-2, -1) if ctx.capacity is None else (-2,)
-            how["watch"] = functools.partial(ctx.site, "attn_pattern", token_axes=axes)
+            heads = -3 if self._is_shared_out(ctx) else None
+            how["watch"] = functools.partial(ctx.site, "attn_pattern", token_axes=axes, shared=heads)
         if ctx.capacity is not None:  # There is a cache.
             how |= {"interleaved": interleaved, "capacity": ctx.capacity}
             place = rotation, ctx.starts, ctx.counts
@@ -77,6 +80,9 @@ class Attention(Mixer):
         k, v = (rotate(new[0], rotation, interleaved), new[1]) if new else ctx.shared
         mixed = causal_attention(rotate(q, rotation, interleaved), k, v, real=ctx.real, **how)
         return mixed, (k, v) if self.is_source else None
+
+    def _is_shared_out(self, ctx: Context) -> bool:
+        return is_shared_out(ctx.mesh, self.kv_heads)
 
     def state_types(self, batch_shape: tuple[int, ...], capacity: int, dtype: DTypeLike) -> Any:
         if self.source is not None:
@@ -102,3 +108,7 @@ class Attention(Mixer):
             slots["attn_v.weight"] = Slot(maps["attn_v"], required=False, is_matrix=True)
         lacking = () if self.source is None else ("attn_k", "attn_v")
         return {name: slot for name, slot in slots.items() if not name.startswith(lacking)}
+
+
+def _by_heads(x: Array, dim: int) -> Array:
+    return x.reshape(*x.shape[:-1], x.shape[-1] // dim, dim)

@@ -54,6 +54,7 @@ class Mixer(Part):
 
     rope: Rope | None  # whose tables it gets as `ctx.rotation`
     source: int | None  # the layer whose state it gets as `ctx.shared`
+    kv_heads: int  # that a mesh may share out, along with their keys and values; 0 if it has none
 
     def __call__(self, ctx: Context, x: Array, state: Any) -> tuple[Array, Any]:
         """What to add to the residual stream, and the new state. Without a cache, `state` is None."""

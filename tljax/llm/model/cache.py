@@ -11,7 +11,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from tljax.llm.model.block import Mixer
 from tljax.llm.model.config import Config
+from tljax.llm.model.mesh import TENSOR, batch_spec, is_shared_out, locally, replicated
 from tljax.ops import kv_cache
 
 
@@ -39,21 +41,41 @@ def state_types(
     return tuple(block.mixer.state_types(batch_shape, capacity, dtype) for block in config.blocks)
 
 
-def empty_cache(config: Config, capacity: int, batch_shape: int | Sequence[int], dtype: DTypeLike) -> Cache:
+def state_spec(mixer: Mixer, mesh: Any, batch_shape: tuple[int, ...], cached: bool = True) -> jax.P:
+    """How a layer's state is split. Without a cache, keys and values have their tokens before their heads."""
+    heads = [*[None] * (not cached), TENSOR] if is_shared_out(mesh, mixer.kv_heads) else []
+    return jax.P(*batch_spec(mesh, batch_shape), *heads)
+
+
+def empty_cache(
+    config: Config, capacity: int, batch_shape: int | Sequence[int], dtype: DTypeLike, mesh: Any
+) -> Cache:
     capacity = operator.index(capacity)
     shape = tuple(map(operator.index, batch_shape if isinstance(batch_shape, Sequence) else [batch_shape]))
     if capacity < 1 or min(shape, default=0) < 0:
         raise ValueError(
             f"a cache needs a capacity of at least 1 and a batch shape, got {capacity} and {shape}"
         )
-    return _empty(config, min(capacity, config.context_length), shape, dtype)
+    return _empty(config, min(capacity, config.context_length), shape, dtype, mesh)
 
 
-@functools.partial(jax.jit, static_argnums=range(4))
-def _empty(config: Config, capacity: int, batch_shape: tuple[int, ...], dtype: DTypeLike) -> Cache:
-    types, structure = jax.tree.flatten(state_types(config, batch_shape, capacity, dtype))
-    layers = jax.tree.unflatten(structure, kv_cache.zeros(types))
-    return Cache(layers, jnp.zeros(batch_shape, jnp.int32), capacity)
+@functools.partial(jax.jit, static_argnums=range(5))
+def _empty(config: Config, capacity: int, batch_shape: tuple[int, ...], dtype: DTypeLike, mesh: Any) -> Cache:
+    def zeros(types: Any) -> Any:
+        leaves, structure = jax.tree.flatten(types)
+        return jax.tree.unflatten(structure, kv_cache.zeros(leaves))
+
+    def own_part(spec: jax.P, types: Any) -> Any:
+        part = jax.NamedSharding(mesh, spec).shard_shape
+        return jax.tree.map(lambda kind: kind.update(shape=part(kind.shape)), types)
+
+    types = state_types(config, batch_shape, capacity, dtype)
+    if mesh is None:
+        layers = zeros(types)
+    else:
+        specs = tuple(state_spec(block.mixer, mesh, batch_shape) for block in config.blocks)
+        layers = locally(lambda: zeros(jax.tree.map(own_part, specs, types)), mesh, (), specs)
+    return Cache(layers, replicated(jnp.zeros(batch_shape, jnp.int32), mesh), capacity)
 
 
 def grown(config: Config, cache: Cache, capacity: int) -> Cache:

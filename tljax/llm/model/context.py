@@ -12,7 +12,9 @@ from jax import Array
 from tljax import ops
 from tljax.llm.model.adapter import LowRank
 from tljax.llm.model.hooks import Hooks, apply_hooks
+from tljax.llm.model.mesh import all_shares, own_share, split_like
 from tljax.llm.model.padding import along_tokens, as_given, padding_last
+from tljax.llm.model.shards import Share, gathered, shared_rows
 from tljax.ops._rows import skip_choices, skip_padding
 from tljax.ops.low_rank import add_low_rank
 from tljax.ops.norms import rms_norm_by_row
@@ -42,6 +44,8 @@ class Context:
     eps: float = field(metadata={"static": True})
     hooks: Hooks = field(default_factory=dict)
     recorded: frozenset[str] = field(default=frozenset(), metadata={"static": True})
+    mesh: Any = field(default=None, metadata={"static": True})
+    hooked: dict[str, Array] = field(default_factory=dict)  # on a mesh, what the hooks made of their sites
 
     positions: Any = None  # [..., seq]
     counts: Any = None  # [...], of the tokens that are not padding, which come first; None if all are
@@ -57,21 +61,50 @@ class Context:
         self.seen: dict[str, Array] = {}
 
     def linear(
-        self, x: Array, *stems: str, fusions: Fusions | None = None, experts: Array | None = None
+        self,
+        x: Array,
+        *stems: str,
+        fusions: Fusions | None = None,
+        experts: Array | None = None,
+        shared_out: bool = False,
     ) -> list[Array]:
         """x [..., k] through each named matrix, with its adapters and bias, in one kernel call.
 
-        With `experts` [..., used] the matrices are stacks, and each gives [..., used, n]. For calibration,
-        each stored matrix has the unlisted sites STEM.in, STEM.experts and STEM.out.
+        With `experts` [..., used] the matrices are stacks, and each gives [..., used, n]. With `shared_out`,
+        the results are this device's share of the features, which x may be too. For calibration, each stored
+        matrix has the unlisted sites STEM.in, STEM.experts and STEM.out.
         """
         fusions = fusions or {}
         wholes = {stem: whole for whole, parts in fusions.items() for stem in parts if not self.has(stem)}
         matrices = {own: self.weights[f"{own}.weight"] for own in (wholes.get(stem, stem) for stem in stems)}
+        fused = {wholes[stem] for stem in stems if stem in wholes}
+        shares = {stem for stem in matrices if shared_out and stem not in fused}
         experts = None if experts is None else skip_choices(experts, self.real)
         for stem in matrices:
             x = self.site(f"{stem}.in", x)
             experts = None if experts is None else self.site(f"{stem}.experts", experts)
 
+        if self.mesh is None:
+            results = self._products(x, matrices, self.updates, experts)
+        else:
+            own = gathered(matrices, x)
+            results = {stem: self._on_mesh(x, stem, own[stem], experts, stem in shares) for stem in matrices}
+        for stem, y in results.items():
+            y = kept(y) if isinstance(matrices[stem], QTensor) else y
+            if (bias := self.weights.get(f"{stem}.bias")) is not None:
+                y = ops.add(y, own_share(bias, -1) if stem in shares else bias)
+            if (scales := self.weights.get(f"{stem}.scale")) is not None and experts is not None:
+                y *= ops.embedding(scales[:, None], experts)
+            results[stem] = self.site(f"{stem}.out", y)
+
+        for whole in fused:
+            parts = jnp.split(results[whole], np.cumsum(list(fusions[whole].values()))[:-1], -1)
+            results |= zip(
+                fusions[whole], [own_share(y, -1) if shared_out else y for y in parts], strict=True
+            )
+        return [results[stem] for stem in stems]
+
+    def _products(self, x: Array, matrices: Weights, updates: Updates, experts: Any) -> dict[str, Array]:
         quantized = {stem: w for stem, w in matrices.items() if isinstance(w, QTensor)}
         products = (
             qmatmul_each(x, [*quantized.values()], self.activations, experts=experts) if quantized else []
@@ -79,24 +112,21 @@ class Context:
         results = dict(zip(quantized, products, strict=True))
         for stem, w in matrices.items():
             y = results[stem] if stem in quantized else _dense(x, w, experts)
-            for update in self.updates.get(stem, ()):
+            for update in updates.get(stem, ()):
                 y = _updated(y, x, update, experts, self.half)
-            y = kept(y) if stem in quantized else y
-            if (bias := self.weights.get(f"{stem}.bias")) is not None:
-                y = ops.add(y, bias)
-            if (scales := self.weights.get(f"{stem}.scale")) is not None and experts is not None:
-                y *= ops.embedding(scales[:, None], experts)
-            results[stem] = self.site(f"{stem}.out", y)
+            results[stem] = y
+        return results
 
-        for whole in {wholes[stem] for stem in stems if stem in wholes}:
-            ends = np.cumsum(list(fusions[whole].values()))
-            results |= zip(fusions[whole], jnp.split(results[whole], ends[:-1], -1), strict=True)
-        return [results[stem] for stem in stems]
+    def _on_mesh(self, x: Array, stem: str, w: Any, experts: Any, shared_out: bool) -> Array:
+        share = Share.of(w)
+        updates = {stem: tuple(map(share.update, self.updates.get(stem, ())))}
+        products = self._products(share.inputs(x), {stem: share.weight}, updates, share.choices(experts))
+        return share.result(products[stem], shared_out)
 
     def look_up(self, ids: Array, stem: str) -> Array:
         """Rows of an embedding, with its adapters. An id outside it gives zeros."""
-        table = self.weights[f"{stem}.weight"]
-        x = take_rows(table, ids) if isinstance(table, QTensor) else ops.embedding(table, ids)
+        table, take = self.weights[f"{stem}.weight"], take_rows if self.mesh is None else shared_rows
+        x = take(table, ids) if isinstance(table, QTensor) else ops.embedding(table, ids)
         for update in self.updates.get(stem, ()):
             x += ops.matmul(ops.embedding(update.a.T, ids) * update.scale, update.b.T)
         return x.astype(jnp.float32)
@@ -106,25 +136,41 @@ class Context:
         weight = self.weights[f"{stem}.weight"] if stem else None
         return skip_padding(rms_norm_by_row(x, weight, self.eps), self.real)
 
-    def site(self, name: str, value: Array, token_axes: tuple[int, ...] | None = None) -> Array:
-        """`value` after the site's hooks, which is also what is recorded. Both see the tokens as given."""
+    def site(
+        self, name: str, value: Array, token_axes: tuple[int, ...] | None = None, shared: int | None = None
+    ) -> Array:
+        """`value` after the site's hooks, which is also what is recorded.
+
+        Both see the tokens as given, and all of an axis that is `shared` out.
+        """
         if not self.watches(name):
             return value
+        if shared is not None:
+            return own_share(self.site(name, all_shares(value, shared), token_axes), shared)
         hooks, order, real = self.hooks.get(name, ()), self.order, self.real
+        value = self.like_tokens(value)
         # Padding may be zeros, whose norm has no gradient. So users see ones there, and cannot change it.
         if real is not None:
             real = along_tokens(real, value, token_axes[0] if token_axes else real.ndim - 1)
         shown = as_given(value if real is None else jnp.where(real, value, 1), order, token_axes)
-        shown = apply_hooks(hooks, shown, as_given(self.positions, order))
+        shown = self.hooked[name] if name in self.hooked else self.through_hooks(name, shown)
         if name in self.recorded:
             self.seen[name] = shown
-        if not hooks:
+        if not hooks and name not in self.hooked:
             return value
         changed = padding_last(shown, order, token_axes)
         return changed if real is None else jnp.where(real, changed, value)
 
+    def through_hooks(self, name: str, shown: Array) -> Array:
+        positions = as_given(self.positions, self.order)
+        return self.like_tokens(apply_hooks(self.hooks.get(name, ()), self.like_tokens(shown), positions))
+
+    def like_tokens(self, values: Any) -> Any:
+        """On Explicit axes, split as the caller split the tokens."""
+        return values if self.mesh is None else split_like(values, self.positions, self.positions.ndim - 1)
+
     def watches(self, site: str) -> bool:
-        return site in self.hooks or site in self.recorded
+        return site in self.hooks or site in self.recorded or site in self.hooked
 
     def has(self, stem: str) -> bool:
         return f"{stem}.weight" in self.weights

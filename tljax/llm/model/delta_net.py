@@ -28,6 +28,7 @@ class DeltaNet(Mixer):
 
     sites = ("attn_heads",)
     rope = source = None
+    kv_heads = 0
 
     def __call__(
         self, ctx: Context, x: Array, state: RecurrentState | None

@@ -7,6 +7,7 @@ from jax import Array, lax
 from tljax import ops
 from tljax.llm.model.block import FeedForward, Router, Slot, Slots, matrices, norms
 from tljax.llm.model.context import Context, Fusions
+from tljax.llm.model.mesh import is_shared_out
 from tljax.ops._rows import row_dots, sum_in_order
 
 
@@ -22,8 +23,10 @@ class MLP(FeedForward):
     sites = ("ffn_hidden",)
 
     def __call__(self, ctx: Context, x: Array, stream: Array) -> Array:
-        hidden = _gated(self.activation, *ctx.linear(x, "ffn_gate", "ffn_up", fusions=self.fusions))
-        return ctx.linear(ctx.site("ffn_hidden", hidden), "ffn_down")[0]
+        shared_out = is_shared_out(ctx.mesh, self.width)
+        gate, up = ctx.linear(x, "ffn_gate", "ffn_up", fusions=self.fusions, shared_out=shared_out)
+        hidden = ctx.site("ffn_hidden", _gated(self.activation, gate, up), shared=-1 if shared_out else None)
+        return ctx.linear(hidden, "ffn_down")[0]
 
     @property
     def fusions(self) -> Fusions:
@@ -58,8 +61,9 @@ class SharedExpert(FeedForward):
     gated: bool = False  # its result is behind a sigmoid
 
     def __call__(self, ctx: Context, x: Array, stream: Array) -> Array:
-        hidden = _gated("silu", *ctx.linear(x, "ffn_gate_shexp", "ffn_up_shexp"))
-        (y,) = ctx.linear(hidden, "ffn_down_shexp")
+        shared_out = is_shared_out(ctx.mesh, self.width)
+        gate, up = ctx.linear(x, "ffn_gate_shexp", "ffn_up_shexp", shared_out=shared_out)
+        (y,) = ctx.linear(_gated("silu", gate, up), "ffn_down_shexp")
         return y * ops.sigmoid(row_dots(x, ctx.weights["ffn_gate_inp_shexp.weight"])) if self.gated else y
 
     def slots(self, width: int) -> Slots:

@@ -13,15 +13,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from tljax import ops
 from tljax.llm.model.adapter import Adapter, Targets, check_adapter
 from tljax.llm.model.block import Block, Slot
-from tljax.llm.model.cache import Cache, check_cache, empty_cache, most_at_once
+from tljax.llm.model.cache import Cache, check_cache, empty_cache, most_at_once, state_spec
 from tljax.llm.model.config import Config, by_layer, model_slots, targets_among
 from tljax.llm.model.context import Context, Updates, Weights
 from tljax.llm.model.hooks import Hook, Hooks, jit_unless_hooked, listed, matching
+from tljax.llm.model.mesh import batch_spec, check_mesh, locally, replicated, split_like
 from tljax.llm.model.padding import (
     as_given,
     checked_ids,
@@ -31,6 +33,8 @@ from tljax.llm.model.padding import (
     padding_last,
     real_tokens,
 )
+from tljax.llm.model.shards import copied, gathered, placed, specs_of
+from tljax.ops._sharding import explicit_mesh
 from tljax.ops.precision import precision_of
 from tljax.ops.recomputation import checkpoint
 from tljax.quant import QTensor
@@ -57,11 +61,12 @@ def forward(
     """
     x, outer, layers, cache = embed_and_place(model, tokens, embeddings, cache, recorded, text_lengths)
     states = list(cache.layers if cache else [None] * len(layers))
-    run = functools.partial(_compiled_block, remat=remat, donate=donate)
+    runner = _compiled_block if outer.mesh is None else _block_on_mesh
+    run = functools.partial(runner, remat=remat, donate=donate)
     x, seen = run_layers(model.config.blocks, layers, x, states, run)
     named = {f"blk.{i}.{site}": value for i, own in seen.items() for site, value in own.items()}
     cache = None if cache is None else replace(cache, layers=tuple(states))
-    return as_given(x, outer.order), cache, outer.seen | named
+    return as_given(outer.like_tokens(x), outer.order), cache, outer.like_tokens(outer.seen | named)
 
 
 def embed_and_place(
@@ -74,6 +79,7 @@ def embed_and_place(
 ) -> tuple[Array, Context, dict[int, Context], Any]:
     """The first layer's input, a `Context` for the model and for each layer, and the cache's new lengths."""
     config, real = model.config, real_tokens(embeddings if tokens is None else tokens)
+    model = on_own_mesh(model, tokens, embeddings)
     if cache is None and (seq := real.shape[-1]) > config.context_length:
         raise ValueError(f"{seq:,} tokens do not fit the model's context of {config.context_length:,}")
     if len(model.layers) != config.layers:
@@ -111,7 +117,8 @@ def embed_and_place(
 @jax.jit
 def _start(model: "Model", tokens: Any, x: Any, real: Any, cache: Cache | None, text_lengths: Any) -> Any:
     """The embeddings, where the tokens lie, each rope's tables, and the cache's new lengths."""
-    x = model.embed(tokens) if x is None else x
+    given = x if tokens is None else tokens
+    x = by_rows(_embedded, model, tokens.ndim - 1, tokens) if x is None else x
     *batch, seq, _ = x.shape
     counts: Any = None if real is None else real.sum(-1, dtype=jnp.int32)
     positions: Any = np.arange(seq, dtype=np.int32)
@@ -126,7 +133,15 @@ def _start(model: "Model", tokens: Any, x: Any, real: Any, cache: Cache | None, 
     elif text_lengths is None:
         text_lengths = np.int32(seq) if counts is None else counts
     place = {"positions": jnp.broadcast_to(positions, (*batch, seq)), "counts": counts, "starts": starts}
+    if model.mesh is not None:
+        place = split_like(replicated(place, model.mesh), given, len(batch))
+        ends = replicated(ends, model.mesh)
     return x, place, [rope.rotation(positions, text_lengths) for rope in model.config.ropes], ends
+
+
+def _embedded(model: "Model", ids: Array) -> Array:
+    x, scale = _outer(model).look_up(ids, "token_embd"), model.config.embedding_scale
+    return marked(x if scale == 1 else x * scale, ids)
 
 
 @jax.jit
@@ -137,6 +152,10 @@ def _per_layer_embeddings(model: "Model", x: Array, tokens: Array | None) -> tup
             "this model has an embedding for each layer, so it needs token ids and not embeddings alone: "
             'give ids and change their embeddings with a hook on "embed", or pass tokens= to hidden_states'
         )
+    return by_rows(_own_embeddings, model, tokens.ndim - 1, x, tokens)
+
+
+def _own_embeddings(model: "Model", x: Array, tokens: Array) -> tuple[Array, ...]:
     config, ctx = model.config, _outer(model)
     shape = (*x.shape[:-1], config.layers, config.per_layer_width)
     own = ctx.look_up(tokens, "per_layer_token_embd").reshape(shape) * config.per_layer_width**0.5
@@ -166,6 +185,7 @@ def run_layers(
 
 def run_block(block: Block, ctx: Context, x: Array, state: Any) -> tuple[Array, Any, dict[str, Array]]:
     """The stream [..., seq, width] after one layer, the mixer's new state, and the recorded sites."""
+    ctx = ctx if ctx.mesh is None else replace(ctx, weights=gathered(ctx.weights, x))
     slots = block.slots(x.shape[-1], ctx.weights)
     if unknown := [name for name in ctx.weights if name not in slots]:
         raise ValueError(f"{unknown[0]!r} is no weight of this layer; its weights are {listed(slots)}")
@@ -188,6 +208,10 @@ def head(model: "Model", x: Array) -> Array:
     config, (logits,) = model.config, _outer(model).linear(x, "output")
     logits = logits if config.logit_scale == 1 else logits * config.logit_scale
     return ops.tanh(logits / config.logit_softcap) * config.logit_softcap if config.logit_softcap else logits
+
+
+def _logits(model: "Model", x: Array) -> Array:
+    return head(model, _outer(model).norm(x, "output_norm"))
 
 
 def _compiled_block(block: Block, ctx: Context, x: Array, state: Any, *, remat: bool, donate: bool) -> Any:
@@ -215,6 +239,56 @@ def _checkpointed(block: Block, ctx: Context, x: Array, state: Any, remat: bool)
 
 _copying = jax.jit(_checkpointed, static_argnums=(0, 4))
 _in_place = jax.jit(_checkpointed, static_argnums=(0, 4), donate_argnames="state")
+
+
+def _block_on_mesh(block: Block, ctx: Context, x: Array, state: Any, *, remat: bool, donate: bool) -> Any:
+    """Hooks run outside the layer's `shard_map`, where they see all rows and may close over any array.
+
+    So the layer runs up to each hooked site to get its value, and then takes the hook's result as an input.
+    """
+    inner = replace(ctx, hooks={})
+    for site in filter(ctx.hooks.__contains__, block.sites):
+        value = _site_on_devices(block, replace(inner, recorded=frozenset([site])), x, state, remat)[site]
+        inner = replace(inner, hooked=inner.hooked | {site: ctx.through_hooks(site, value)})
+    return (_in_place_on_devices if donate else _copying_on_devices)(block, inner, x, state, remat)
+
+
+def _on_devices(block: Block, ctx: Context, x: Array, state: Any, remat: bool) -> Any:
+    """The checkpoint is inside, so the backward pass gathers the weights again and none is kept."""
+    rows = batch_spec(ctx.mesh, x.shape[:-2])
+    by_state = state_spec(block.mixer, ctx.mesh, x.shape[:-2], cached=ctx.capacity is not None)
+    by_rotation = rows if ctx.rotation and ctx.rotation[0].ndim == x.ndim else jax.P()
+    others: Any = {"updates": jax.P(), "shared": by_state, "rotation": by_rotation}
+    specs = replace(jax.tree.map(lambda _: rows, ctx), weights=specs_of(ctx.weights), **others)
+    layer = functools.partial(_checkpointed, block, remat=remat)
+    return locally(layer, ctx.mesh, (specs, rows, by_state), (rows, by_state, rows), ctx, x, state)
+
+
+_copying_on_devices = jax.jit(_on_devices, static_argnums=(0, 4))
+_in_place_on_devices = jax.jit(_on_devices, static_argnums=(0, 4), donate_argnames="state")
+_site_on_devices = jax.jit(lambda *arguments: _on_devices(*arguments)[2], static_argnums=(0, 4))
+
+
+def by_rows(function: Callable[..., Any], model: "Model", batch_axes: int, *arrays: Array) -> Any:
+    """`function(model, *arrays)`, where on a mesh each device takes some rows. It may use no layer."""
+    if model.mesh is None:
+        return function(model, *arrays)
+    return _by_rows(function, batch_axes, without_layers(model), *arrays)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _by_rows(function: Callable[..., Any], batch_axes: int, model: "Model", *arrays: Array) -> Any:
+    rows = batch_spec(model.mesh, arrays[0].shape[:batch_axes])
+    return locally(function, model.mesh, (specs_of(model), *[rows] * len(arrays)), rows, model, *arrays)
+
+
+def on_own_mesh(model: "Model", *inputs: Any) -> "Model":
+    """With the mesh to run on: none inside the caller's `shard_map`, and if it has none the inputs' own."""
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        return model if model.mesh is None else replace(model, mesh=None)
+    if model.mesh is None and (mesh := explicit_mesh(inputs, model.embedding)) is not None:
+        return replace(model, mesh=mesh)
+    return model
 
 
 def advance(model: "Model", inputs: Array, cache: Cache, donate: bool = False) -> tuple[Array, Cache]:
@@ -265,6 +339,7 @@ class Model:
     per_layer: Weights = field(default_factory=dict)  # the tensors behind per-layer embeddings
     updates: Updates = field(default_factory=dict)
     hooks: Hooks = field(default_factory=dict)
+    mesh: Any = field(default=None, metadata={"static": True})
 
     def __call__(self, tokens: ArrayLike, adapter: Adapter | None = None) -> Array:
         """The logits [..., seq, vocab] of the token that follows each of `tokens` [..., seq]."""
@@ -282,9 +357,9 @@ class Model:
 
         Those of padding are negative zeros, by which `hidden_states`, `extend` and `sample` know it.
         """
-        ids, scale = checked_ids(tokens), self.config.embedding_scale
-        x = _outer(self.with_adapter(adapter)).look_up(ids, "token_embd")
-        return marked(x if scale == 1 else x * scale, ids)
+        ids = checked_ids(tokens)
+        model = on_own_mesh(self.with_adapter(adapter), ids)
+        return split_like(by_rows(_embedded, model, ids.ndim - 1, ids), ids, ids.ndim)
 
     def hidden_states(
         self,
@@ -312,11 +387,14 @@ class Model:
 
     def logits(self, hidden: ArrayLike, adapter: Adapter | None = None) -> Array:
         """A hidden state [..., width] of any layer, through the final norm and the head."""
-        return head(self.with_adapter(adapter), _outer(self).norm(jnp.asarray(hidden), "output_norm"))
+        x = jnp.asarray(hidden)
+        model = on_own_mesh(self.with_adapter(adapter), x)
+        return split_like(by_rows(_logits, model, x.ndim - 1, x), x, x.ndim - 1)
 
     def init_cache(self, capacity: int, batch_shape: int | Sequence[int] = ()) -> Cache:
         """An empty cache for `capacity` tokens in each sequence, or for the context if that is less."""
-        return empty_cache(self.config, capacity, batch_shape, precision_of(self.activations).cache_dtype)
+        dtype = precision_of(self.activations).cache_dtype
+        return empty_cache(self.config, capacity, batch_shape, dtype, on_own_mesh(self).mesh)
 
     def extend(self, tokens: ArrayLike, cache: Cache) -> tuple[Array, Cache]:
         """The logits [..., new, vocab] of tokens that follow those in `cache`, and a cache that holds both.
@@ -368,13 +446,22 @@ class Model:
         for name, weight in weights.items():
             if name not in slots:
                 raise ValueError(f"{name!r} is no weight of this model; the weights are {listed(slots)}")
-            tensors[name] = _checked_weight(name, weight, slots[name])
+            tensors[name] = weight = _checked_weight(name, weight, slots[name])
+            if isinstance(weight, QTensor) and (mesh := on_own_mesh(self).mesh) is not None:
+                tensors[name] = placed(name, weight, mesh)
         return replace(self, **fields_from(tensors, len(self.layers)))
 
     def with_activations(self, activations: str) -> "Model":
-        """The same weights, multiplied by "f32", "int8" or "integer" activations."""
+        """The same weights, multiplied by "f32", "bf16", "f16", "int8" or "integer" activations."""
         precision_of(activations)
         return replace(self, activations=activations)
+
+    def with_mesh(self, mesh: Mesh) -> "Model":
+        """The model on a mesh with `data`, `fsdp` and `tensor` axes. `load(mesh=)` never holds all of it."""
+        check_mesh(mesh)
+        tensors = {name: placed(name, weight, mesh) for name, weight in tensors_of(self).items()}
+        fields = fields_from(tensors, len(self.layers))
+        return replace(self, **fields, updates=copied(self.updates, mesh), mesh=mesh)
 
     def _sites(self) -> list[str]:
         return [
@@ -392,6 +479,8 @@ class Model:
         shape = f"{config.layers} layers of width {config.width}, {config.vocab_size:,} tokens"
         counts = {"adapted": len(self.updates), "hooked": len(self.hooks)}
         changes = "".join(f"; {count} {how}" for how, count in counts.items() if count)
+        if self.mesh is not None:
+            changes += "; " + ",".join(f"{axis}={size}" for axis, size in self.mesh.shape.items())
         return f"Model({config.architecture}, {shape}; {mix}; {self.activations} activations{changes})"
 
 
@@ -419,7 +508,9 @@ def fields_from(tensors: Mapping[str, Any], layers: int) -> dict[str, Any]:
 def _outer(model: Model, **others: Any) -> Context:
     """The context of the weights that belong to no layer."""
     weights = {"output.weight": model.embedding} | tensors_of(replace(model, layers=()))
-    return Context(weights, model.updates, model.activations, model.config.norm_eps, **others)
+    return Context(
+        weights, model.updates, model.activations, model.config.norm_eps, mesh=model.mesh, **others
+    )
 
 
 def without_layers(model: Model) -> Model:

@@ -19,8 +19,9 @@ from jax.typing import ArrayLike
 
 from tljax import ops
 from tljax.llm.model.cache import Cache
-from tljax.llm.model.forward import Model, advance, checked_logits
+from tljax.llm.model.forward import Model, advance, checked_logits, on_own_mesh
 from tljax.llm.model.hooks import jit_unless_hooked
+from tljax.llm.model.mesh import replicated, split_like
 from tljax.llm.model.padding import checked_inputs, real_tokens
 from tljax.ops._arrays import with_rank
 from tljax.ops._rule import match_varying
@@ -90,7 +91,7 @@ class Sampler:
 def decode_step(model: Model, tokens: Array, cache: Cache) -> tuple[Array, Cache]:
     """Add one token [...] to each sequence, or none for -1, and give the logits [..., vocab] of the next."""
     hidden, cache = advance(model, tokens[..., None], cache)
-    return checked_logits(model, hidden[..., 0, :], cache), cache
+    return replicated(checked_logits(model, hidden[..., 0, :], cache), model.mesh), cache
 
 
 def choose(sampler: Sampler, key: Array, logits: Array, lengths: Array, recent: Array | None = None) -> Array:
@@ -149,13 +150,15 @@ def sample(
         stop_ids if isinstance(stop_ids, Array | int | np.integer) else list(stop_ids), jnp.int32
     ).ravel()
     sampler = Sampler.of(temp, top_k, top_p, min_p)
-    return _sample(model, inputs, key, sampler, stops, max_tokens=int(max_tokens))
+    drawn = _sample(on_own_mesh(model, inputs), inputs, key, sampler, stops, max_tokens=int(max_tokens))
+    return split_like(drawn, inputs, len(shape) - 1)
 
 
 @functools.partial(jit_unless_hooked, static=["max_tokens"])
 def _sample(
     model: Model, inputs: Array, key: Array, sampler: Sampler, stops: Array, max_tokens: int
 ) -> Sample:
+    inputs, sampler = replicated((inputs, sampler), model.mesh)  # Every device draws all the tokens.
     real = jnp.asarray(real_tokens(inputs))
     *batch, seq = real.shape
     shape = (*batch, max_tokens)

@@ -8,8 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from tljax.llm.model.forward import Model, forward, head
+from tljax.llm.model.forward import Model, by_rows, forward, head, on_own_mesh
+from tljax.llm.model.mesh import batch_spec, split_like, typed
 from tljax.llm.model.padding import checked_ids
+from tljax.llm.model.shards import gathered
 from tljax.ops.label_scores import label_log_probs
 from tljax.ops.norms import rms_norm_by_row
 
@@ -46,7 +48,10 @@ def next_token_scores(model: Model, tokens: Array, labels: Array, remat: bool) -
     needed = (inputs >= 0) & (
         _places(labels) <= jnp.where(labels >= 0, _places(labels), -1).max(-1)[..., None]
     )
-    inputs = inputs if model.hooks else jnp.where(needed, inputs, -1)
+    if not model.hooks:
+        inputs = jnp.where(needed, inputs, -1)
+        if (mesh := on_own_mesh(model).mesh) is not None:  # The hidden states then stay split.
+            inputs = typed(inputs, mesh, batch_spec(mesh, inputs.shape[:-1]))
     return label_scores(
         model, forward(model, inputs, text_lengths=needed.sum(-1) + 1, remat=remat)[0], labels
     )
@@ -54,6 +59,11 @@ def next_token_scores(model: Model, tokens: Array, labels: Array, remat: bool) -
 
 def label_scores(model: Model, hidden: Array, labels: Array) -> Array:
     """The log-probability of each label [...], from the last layer's output [..., width]."""
+    scores = by_rows(_label_scores, on_own_mesh(model, hidden), labels.ndim, hidden, labels)
+    return split_like(scores, labels, labels.ndim)
+
+
+def _label_scores(model: Model, hidden: Array, labels: Array) -> Array:
     # With nothing else in it, a packed head has no leaf that could want a gradient.
     unused: Any = None
     alone = replace(
@@ -62,6 +72,7 @@ def label_scores(model: Model, hidden: Array, labels: Array) -> Array:
         updates={name: own for name, own in model.updates.items() if name == "output"},
         **{"embedding": unused, "norm": unused, "layers": (), "per_layer": {}, "hooks": {}},
     )
+    alone = alone if model.mesh is None else gathered(alone, hidden)
     normed = rms_norm_by_row(hidden, model.norm, model.config.norm_eps)
     return label_log_probs(jax.tree_util.Partial(head, alone), normed, labels)
 
