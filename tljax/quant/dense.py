@@ -28,8 +28,8 @@ def dequantize(q: QTensor, dtype: DTypeLike = jnp.float32) -> Array:
 
 @jax.jit
 def _dequantize(q: QTensor) -> Array:
-    spec, (*stack, tiles, words, lanes) = q.spec, q.data.shape
-    rows = layout.to_rows(q.data.reshape(math.prod(stack) * tiles, words, lanes))
+    spec, (*stack, tiles, words, lanes) = q.spec, q.tiles.shape
+    rows = layout.to_rows(q.tiles.reshape(math.prod(stack) * tiles, words, lanes))
     return spec.decode_rows(rows).reshape(*stack, tiles * lanes, spec.k)[..., : spec.n, :]
 
 
