@@ -32,12 +32,12 @@ def _our_step(path: Path, tokens: int, activations: str, remat: bool) -> Step:
 
     from tljax import llm
     from tljax.llm.lora import batches
-    from tljax.llm.lora.trainer import Trainer, updated
+    from tljax.llm.lora.trainer import Trainer, first_state, updated
 
     model, _ = llm.load(path, activations)
-    ours = Trainer(model, llm.lora.init(model, jax.random.key(0), RANK), jax.devices()[:1], remat)
+    ours = Trainer(model, adapter := llm.lora.init(model, jax.random.key(0), RANK), remat)
     batch = batches.Batch(_token_ids(tokens + 1), np.ones((1, tokens + 1), bool))
-    state = ours.replicate(ours.initial)
+    state = ours.replicate(first_state(adapter))
 
     def step() -> None:
         nonlocal state

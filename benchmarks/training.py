@@ -14,7 +14,7 @@ from benchmarks.timing import Row, interleave, seconds
 from tljax import llm
 from tljax.llm.data.examples import Example
 from tljax.llm.lora import batches
-from tljax.llm.lora.trainer import Trainer
+from tljax.llm.lora.trainer import Trainer, first_state
 
 WINDOW, BATCH = 256, 2
 
@@ -66,8 +66,8 @@ def mixed_lengths(path: Path) -> Row:
     mixed = [Example(random.integers(1000, size=n), np.arange(n) >= n // 3) for n in lengths]
     full = [Example(random.integers(1000, size=WINDOW + 1), np.ones(WINDOW + 1, bool))] * BATCH
     model, _ = llm.load(path, "integer")
-    trainer = Trainer(model, llm.lora.init(model, jax.random.key(0)), jax.devices()[:1], False)
-    state = trainer.replicate(trainer.initial)
+    trainer = Trainer(model, adapter := llm.lora.init(model, jax.random.key(0)))
+    state = trainer.replicate(first_state(adapter))
 
     def speed(examples: list[Example], steps: int) -> Callable[[], float]:
         """Of the first steps that `finetune` would take."""
@@ -76,7 +76,7 @@ def mixed_lengths(path: Path) -> Row:
             step
             for step, _ in zip(batches.step_order(examples, buckets, BATCH, 0, 0), range(steps), strict=False)
         ]
-        padded = [batch for step in taken for batch in batches.padded(step, buckets, BATCH, 1)]
+        padded = [batch for step in taken for batch in batches.Packing(buckets, BATCH).padded(step)]
         trainer.gradient(state, {batch.tokens.shape: batch for batch in padded}.values())
         tokens = sum(len(example.tokens) - 1 for step in taken for example in step)
         return lambda: tokens / seconds(lambda: trainer.gradient(state, padded))

@@ -1,14 +1,17 @@
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 
+from tests.llm.lora.runs import random_adapter
 from tests.llm.tiny_models import write_tiny_model
 from tljax import llm
 from tljax.cli import main
+from tljax.llm import devices
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +75,34 @@ def test_quantize_then_inspect_then_perplexity(tljax, model, tmp_path):
     assert float(printed.split()[-1]) == pytest.approx(llm.perplexity(*llm.load(out, "int8"), text, 32))
 
 
+@pytest.mark.slow
+def test_every_command_gives_one_device_s_results_on_a_mesh(tljax, model, tmp_path, monkeypatch):
+    (text := tmp_path / "text").write_text("the cat and the system\n" * 8)
+    (data := tmp_path / "data.jsonl").write_text('{"prompt": "Hello", "completion": "the cat"}\n' * 2)
+    loaded = llm.load(model)[0]
+    llm.lora.save(adapter := tmp_path / "a.gguf", random_adapter(loaded), loaded)
+    commands = {
+        ("generate", model, "-p", "Hello", "-n", 6): "tensor=2",
+        ("generate", model, "-n", 6): "tensor=2",
+        ("evaluate", model, data): "fsdp=2",
+        ("perplexity", model, "-f", text, "-c", 32): "data=2",
+        ("compare", model, model, "-f", text, "-c", 32): "tensor=2",
+    }
+
+    def words(*arguments):
+        monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\nWhy?\n"))
+        status, out, err = tljax(*arguments, "--lora", adapter, "--activations", "f32")
+        assert status == 0
+        return [float(own) if re.fullmatch(r"\d+\.\d+", own) else own for own in re.split("[ ,\n]", out)], err
+
+    for command, mesh in commands.items():
+        (expected, alone), (got, said) = words(*command), words(*command, "--mesh", mesh)
+        assert "1 of 2 devices" in alone and f"mesh {mesh}" in said
+        assert got == pytest.approx(expected, rel=1e-3, abs=2e-4)
+    monkeypatch.setattr(devices, "free_memory", lambda _: os.path.getsize(model) / 2)
+    assert "mesh tensor=2" in words("bench", model, "-p", 8, "-n", 2)[1]
+
+
 def test_bench_prints_json(tljax, model):
     figures = json.loads(tljax("bench", model, "-p", 70, "-n", 4, "--json")[1])
     assert figures["prompt_tps"] > 0
@@ -92,6 +123,12 @@ def test_bench_prints_json(tljax, model):
         (("perplexity", "MODEL", "-f", __file__), "context must be from 4 to the model's 256"),
         (("quantize", "MODEL", "out.gguf", "--type", "Q9"), "Q9"),
         (("bench", "MODEL"), "512 tokens do not fit"),
+        (("generate", "MODEL", "--mesh", "fsdp:2"), "--mesh: should be axes with sizes"),
+        (("bench", "MODEL", "--mesh", "tensor=0"), "sizes from 1"),
+        (("finetune", "MODEL", "x", "--mesh", "model=2"), "unknown axis 'model'; the axes are data, fsdp"),
+        (("evaluate", "MODEL", "x", "--mesh", "data=1,data=2"), "gives the axis data twice"),
+        (("generate", "MODEL", "--mesh", "tensor=2,fsdp=2"), "--mesh fsdp=2,tensor=2 is for 4 devices"),
+        (("quantize", "MODEL", "out.gguf", "--mesh", "data=2"), "unrecognized arguments: --mesh"),
         (("dance",), "invalid choice"),
     ],
 )

@@ -172,10 +172,9 @@ def start(tmp_path_factory):
     processes = []
     cache = {"XDG_CACHE_HOME": str(tmp_path_factory.getbasetemp()), "JAX_NUM_CPU_DEVICES": "1"}
 
-    def start(*flags):
-        processes.append(
-            subprocess.Popen([sys.executable, "-m", "tljax", *COMMAND, *flags], env=os.environ | cache)
-        )
+    def start(*flags, command=COMMAND, **options):
+        line = [sys.executable, "-m", "tljax", *command, *flags]
+        processes.append(subprocess.Popen(line, env=os.environ | cache, **options))
         return processes[-1]
 
     yield start
@@ -216,14 +215,33 @@ def test_timeout_keeps_every_step_that_was_taken(tmp_path):
     assert process.returncode == 124 and read_checkpoint(tmp_path / "a.checkpoint").step == steps >= 5
 
 
+def cluster_flags():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        cluster = ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--processes", "2"]
+    return [[*cluster, "--process-id", str(index)] for index in range(2)]
+
+
+@pytest.mark.slow
+def test_only_the_first_of_two_processes_gives_results(tmp_path, start, capsys):
+    command = ["evaluate", "model.gguf", "data.jsonl", "--activations", "f32"]
+    pair = [
+        start(*own, "--mesh", "tensor=2", "-o", f"{index}.jsonl", command=command, stdout=subprocess.PIPE)
+        for index, own in enumerate(cluster_flags())
+    ]
+    first, second = (process.communicate(timeout=300)[0].decode() for process in pair)
+    assert [process.returncode for process in pair] == [0, 0] and main([*command, "-o", "one.jsonl"]) == 0
+    assert "exact match" in first and "exact match" not in second and not (tmp_path / "1.jsonl").exists()
+    two, one = (read_metrics(tmp_path / f"{name}.jsonl") for name in ("0", "one"))
+    assert curve(two, "answer") == curve(one, "answer")
+    np.testing.assert_allclose(curve(two), curve(one), rtol=1e-4)
+
+
 @pytest.mark.slow
 def test_two_processes_stop_together_and_give_one_device_s_curve(tmp_path, start):
     def pair(*flags):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            cluster = ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--processes", "2"]
-        return [start(*cluster, "--process-id", str(index), *flags) for index in range(2)]
+        return [start(*own, *flags) for own in cluster_flags()]
 
-    first, second = pair("--steps", "100000")
+    first, second = pair("--steps", "100000", "--mesh", "fsdp=2")
     wait_for_steps(first, tmp_path / "a.metrics.jsonl", 3)
     second.send_signal(signal.SIGINT)
     assert [first.wait(120), second.wait(120)] == [130, 130]

@@ -24,8 +24,8 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError(f"{args.reference} and {args.model} have different vocabularies")
     shorter = min(config, opened.config, key=lambda own: own.context_length)
     windows = cut_windows(shorter, opened.tokenizer, text, args.context, args.chunks)
-    model = opened.load()
-    scores = window_scores(read_model(file, config, model.activations), model, windows)
+    model = opened.load(file)
+    scores = window_scores(read_model(file, config, model.activations, model.mesh), model, windows)
     with require("tqdm").tqdm(scores, total=len(windows), unit="window", leave=False) as shown:
         comparison = Comparison.of(shown)
     print_comparison(comparison, "tokens")

@@ -5,6 +5,8 @@ import contextlib
 import json
 import warnings
 
+import jax
+
 from tljax._extras import require
 from tljax.cli.shared import (
     OpenedModel,
@@ -31,8 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     args.data.stat()  # A misspelt name should not wait for a download.
     opened = OpenedModel(args)
-    if args.output:
-        check_output(args.output, "answers", [args.data, *opened.inputs])
+    output = None if jax.process_index() else args.output
+    if output:
+        check_output(output, "answers", [args.data, *opened.inputs])
     tokenizer, context = opened.tokenizer, opened.config.context_length
     with warnings.catch_warnings(action="ignore", category=data.DataWarning):  # The summary says it all.
         examples = data.read(
@@ -40,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
         )
     say(with_flags(examples.summary()))
     answers = []
-    with replacing(args.output) if args.output else contextlib.nullcontext() as stream:
+    with replacing(output) if output else contextlib.nullcontext() as stream:
         each = answer_each(opened.load(), tokenizer, examples)
         for answer in require("tqdm").tqdm(each, total=len(examples), unit="example", leave=False):
             answers.append(answer)

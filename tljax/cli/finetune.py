@@ -16,6 +16,7 @@ from typing import Any
 
 import jax
 
+from tljax.cli.cluster import add_device_options, check_cluster, join_cluster
 from tljax.cli.shared import add_data_options, at_least, expanded, say, with_flags
 from tljax.llm import Tokenizer, data
 from tljax.llm.files import open_model
@@ -42,9 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         if option.name not in ("columns", "encoding"):  # These came with the data.
             add(f"--{option.name.replace('_', '-')}", **_flag(**option.metadata))
     add("--held-out-data", type=expanded, metavar="FILE", help="validation data, in place of --held-out")
-    add("--coordinator", metavar="HOST:PORT", help="where process 0 of a run on several hosts listens")
-    add("--processes", type=at_least(1), metavar="N", help="how many take part")
-    add("--process-id", type=at_least(0), metavar="I", help="which of them this is, from 0")
+    add_device_options(parser)
     parser.set_defaults(usage_error=parser.error)
 
 
@@ -61,9 +60,7 @@ def _flag(type: type, help: str, least: int, choices: Any) -> dict[str, Any]:
 
 
 def run(args: argparse.Namespace) -> None:
-    cluster = (args.coordinator, args.processes, args.process_id)
-    if 0 < cluster.count(None) < len(cluster):
-        raise ValueError("a run on several hosts needs all of --coordinator, --processes and --process-id")
+    check_cluster(args)
     given = {option.name: getattr(args, option.name) for option in dataclasses.fields(Options)}
     if args.dry_run:
         return _show(args.model, [args.data, *filter(None, [args.held_out_data])], Options().changed(given))
@@ -73,34 +70,14 @@ def run(args: argparse.Namespace) -> None:
     training = Run(
         args.model, args.data, args.output, given, args.held_out_data, args.resume, args.overwrite, tell
     )
-    if args.coordinator is not None:
-        _connect(*cluster)
+    join_cluster(args)
     try:
         with _noting_signals() as interrupted:
-            training.train(jax.devices(), sys.stdout, interrupted)
+            training.train(jax.devices(), sys.stdout, interrupted, args.mesh)
     except jax.errors.JaxRuntimeError as error:
         if args.coordinator is None:
             raise
         raise ConnectionError(f"the run stopped at step {training.step:,}: {error}") from error
-
-
-def _connect(coordinator: str, processes: int, process_id: int) -> None:
-    """Join the other processes of a run. Nothing may have used a device yet."""
-    host, _, port = coordinator.rpartition(":")
-    if not host or not port.isdecimal() or not 0 < int(port) < 65536:
-        raise ValueError(f"the coordinator should be HOST:PORT, got {coordinator!r}")
-    if process_id >= processes:
-        raise ValueError(f"the process id must be from 0 to {processes - 1}, got {process_id}")
-    say(f"waiting for all {processes} processes to reach {coordinator}")
-    # JAX would listen on every interface, which a run on one host has no need of.
-    local = host in ("localhost", "[::1]") or host.startswith("127.")
-    jax.distributed.initialize(
-        coordinator,
-        processes,
-        process_id,
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=coordinator if local else None,
-    )
 
 
 def _show(model: str, paths: list[Path], options: Options) -> None:

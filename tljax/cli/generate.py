@@ -3,6 +3,8 @@
 import argparse
 import sys
 
+import jax
+
 from tljax import llm
 from tljax.cli.shared import OpenedModel, add_model_options, at_least, expanded, say
 from tljax.llm.files.disk import parse_json
@@ -73,6 +75,8 @@ def run(args: argparse.Namespace) -> None:
     if args.prompt is None and (args.raw or not opened.tokenizer.has_chat_template):
         cause = "--raw continues a text" if args.raw else f"{args.model} has no chat template"
         raise ValueError(f"{cause}, so there is no chat: give a prompt with -p")
+    if args.prompt is None and jax.process_count() > 1:
+        raise ValueError("a chat reads one terminal, so it cannot span processes: give a prompt with -p")
     for prompt in args.prompt or ():
         framing.encode(opened.config, opened.tokenizer, prompt)
     model, options = opened.load(), given | vars(framing)

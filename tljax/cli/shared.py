@@ -13,20 +13,23 @@ from typing import Any
 import jax
 
 import tljax
+from tljax.cli.cluster import add_device_options, join_cluster
 from tljax.llm import Model, Tokenizer
 from tljax.llm.compress.calibration.run import TOKENS
-from tljax.llm.files import open_model
+from tljax.llm.devices import decoding_mesh, described, make_mesh, parse_mesh
+from tljax.llm.files import ModelFile, open_model
 from tljax.llm.files.adapter import read_adapter
 from tljax.llm.files.control_vector import read_control_vector
 from tljax.llm.files.loading import read_config, read_model
 from tljax.llm.lora.options import Options
 from tljax.llm.model.config import targets_among
+from tljax.llm.model.shards import copied
 from tljax.ops.precision import MODES, fastest_activations
 
 _QUANTIZING = {"type", "size", "imatrix", "calibrate", "calibration_tokens"}
 _ARGUMENTS = (
     {field.name for field in fields(Options)}
-    | {"resume", "overwrite", "system", "columns", "encoding", "max_length"}
+    | {"resume", "overwrite", "system", "columns", "encoding", "max_length", "mesh"}
     | _QUANTIZING
 )
 
@@ -170,13 +173,20 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         metavar="FILE:STRENGTH",
         help="the same, at another strength than 1",
     )
-    parser.add_argument("--activations", choices=tuple(MODES), help="default: int8 on a CPU, f32 elsewhere")
+    parser.add_argument(
+        "--activations",
+        choices=tuple(MODES),
+        help="the precision of matmuls (default: int8 on a CPU, elsewhere bf16, or f16 on a GPU without it)",
+    )
+    add_device_options(parser)
 
 
 class OpenedModel:
     """A model whose weights are not read yet, so that a mistake in the other arguments shows at once."""
 
     def __init__(self, args: argparse.Namespace) -> None:
+        join_cluster(args)
+        self._mesh = make_mesh(parse_mesh(args.mesh), jax.devices()) if args.mesh else None
         self._args, self.file = args, open_model(args.model)
         self.config, self.tokenizer = read_config(self.file), Tokenizer.from_file(self.file)
         targets, self._adapters = targets_among(self.config, self.file.tensors), []
@@ -190,9 +200,13 @@ class OpenedModel:
         self._hooks = [read_control_vector(path, self.config, strength) for path, strength in vectors]
         self.inputs = [self.file.path, *(expanded(path) for path, _ in adapters + vectors)]
 
-    def load(self) -> Model:
-        activations = self._args.activations or fastest_activations()
-        model = read_model(self.file, self.config, activations)
-        say(f"kernel: {tljax.kernel_name()}, {activations} activations")
-        model = functools.reduce(Model.with_adapter, jax.device_put(self._adapters), model)
+    def load(self, *beside: ModelFile) -> Model:
+        """`beside` are other models, which the caller will load on the same mesh."""
+        activations, devices = self._args.activations or fastest_activations(), jax.devices()
+        mesh = self._mesh if self._args.mesh else decoding_mesh([self.file, *beside], devices)
+        model = read_model(self.file, self.config, activations, mesh)
+        if not jax.process_index():
+            say(f"kernel: {tljax.kernel_name()}, {activations} activations, {described(mesh, devices)}")
+        adapters = copied(self._adapters, mesh) if mesh else jax.device_put(self._adapters)
+        model = functools.reduce(Model.with_adapter, adapters, model)
         return functools.reduce(Model.with_hooks, self._hooks, model)

@@ -44,10 +44,10 @@ def planned(
     return Run(model, data, output, options, held_out_data, resume, overwrite, say=lambda _: None)
 
 
-def train(*files, devices=1, interrupted=lambda: False, **options):
+def train(*files, devices=1, interrupted=lambda: False, mesh=None, **options):
     """Run in this process, and return the lines of the metrics file."""
     run = planned(*files, **options)
-    run.train(jax.devices()[:devices], sys.stdout, interrupted)
+    run.train(jax.devices()[:devices], sys.stdout, interrupted, mesh)
     return read_metrics(run.metrics)
 
 

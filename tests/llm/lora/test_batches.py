@@ -21,13 +21,20 @@ def test_a_step_is_split_by_a_budget_of_tokens_into_few_shapes():
     examples = examples_of(lengths)
     buckets = batches.refined(batches.choose_buckets(examples, 32_768), examples, 32_768)
     for devices in (1, 2):
-        split = list(batches.padded(examples[::-1], buckets, 4, devices))
+        split = list(batches.Packing(buckets, 4, devices).padded(examples[::-1]))
         assert sum(batch.mask.sum() for batch in split) == sum(lengths)
         assert len({batch.tokens.shape for batch in split}) <= 9
         for batch in split:
             rows, length = batch.tokens[:, 1:].shape
             assert rows == devices or rows * length <= 4 * 512
             assert all(length <= max(2 * own + 32, 512) for own in batch.mask.sum(1) if own)
+
+
+def test_a_smaller_budget_splits_only_what_exceeds_it_and_loses_no_example():
+    examples = examples_of([10] * 8 + [60] * 8 + [200])
+    split = list(batches.Packing([16, 64, 208], 8, 2, budget=128).padded(examples))
+    assert [batch.tokens.shape for batch in split] == [(8, 17), (4, 65), (4, 65), (2, 209)]
+    assert [row for batch in split for row in batch.tokens[batch.mask[:, 0], 0]] == list(range(17))
 
 
 def test_each_epoch_has_every_example_once_and_can_be_entered_anywhere():

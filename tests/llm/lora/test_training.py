@@ -1,6 +1,7 @@
 import inspect
 import itertools
 import json
+import re
 import shutil
 import sys
 from dataclasses import fields, replace
@@ -71,7 +72,7 @@ def test_the_loop_is_optax_on_the_public_loss(inputs, model, unbroken, tmp_path)
 
     state = optimizer.init(adapter)
     for examples in itertools.islice(batches.step_order(plan.examples, plan.buckets, 4, 0, 0), 6):
-        adapter, state = step(adapter, state, *batches.padded(examples, plan.buckets, 4, 1))
+        adapter, state = step(adapter, state, *batches.Packing(plan.buckets, 4).padded(examples))
     assert_trees_close(lora.load(unbroken[0] / "a.gguf", model), adapter, 1e-3)
 
 
@@ -83,14 +84,25 @@ def test_two_devices_and_accumulation_give_one_device_s_curve(inputs, tmp_path, 
     np.testing.assert_allclose(curve(two), curve(one), rtol=1e-4)
 
 
-def test_devices_exchange_nothing_but_the_sum(model):
+@pytest.mark.slow
+def test_a_run_resumes_on_any_other_mesh(inputs, unbroken, tmp_path):
+    output = tmp_path / "a.gguf"
+    train(*inputs, output, steps=2, devices=2, mesh="fsdp=2")
+    with jax.set_mesh(explicit := jax.make_mesh((2,), ("tensor",))):
+        llm.finetune(*inputs, output, resume=True, steps=4, mesh=explicit, progress=False)
+    metrics = train(*inputs, output, resume=True, steps=6)
+    assert curve(metrics, "tokens") == curve(unbroken[1], "tokens")
+    for key in ("loss", "gradient_norm"):
+        np.testing.assert_allclose(curve(metrics, key), curve(unbroken[1], key), rtol=1e-4)
+
+
+def test_devices_exchange_nothing_but_sums_and_the_rows_lengths(model):
     adapter = lora.init(model, jax.random.key(0), OPTIONS["rank"], targets=OPTIONS["targets"])
-    trainer = Trainer(model, adapter, jax.devices(), None)
-    batch = batches.Batch(np.zeros((4, 33), np.int32), np.ones((4, 33), bool))
-    trainer.gradient(trainer.replicate(trainer.initial), [batch])
-    (text,) = (program.as_text() for program in trainer._programs.values())
+    trainer = Trainer(model.with_mesh(jax.sharding.Mesh(jax.devices(), ("data",))), adapter)
+    text = trainer.program((4, 33), differentiate=True, remat=False).as_text()
     assert 1 <= text.count(" all-reduce(") <= 2
-    assert not any(name in text for name in ("all-gather", "all-to-all", "collective-permute"))
+    assert set(re.findall(r"= (\w+\[[\d,]*\]).* all-gather\(", text)) <= {"s32[4]"}
+    assert not any(name in text for name in ("all-to-all", "collective-permute"))
 
 
 @pytest.mark.parametrize("stop", [0, 4])
@@ -235,6 +247,8 @@ def test_a_nan_in_the_model_is_not_blamed_on_the_rate(inputs, tmp_path, name):
         ({"activations": "f8"}, "f8"),
         ({"steps": 1, "epochs": 1}, "not both"),
         ({"beta": 0.1}, "`beta` is for DPO"),
+        ({"mesh": "fsdp=3"}, "`mesh` fsdp=3 is for 3 devices, but JAX has 2"),
+        ({"mesh": jax.sharding.Mesh(jax.devices(), ("model",))}, "model"),
         ({"resume": True}, "leave out `resume`"),
         ({"held_out_data": [{"prompt": "a", "chosen": "b", "rejected": "c"}]}, "held-out data must hold"),
     ],

@@ -3,6 +3,7 @@
 import bisect
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from tljax.llm.data import Example, Pair
 
 Item = Example | Pair
+Shape = tuple[int, ...]
 
 _MOST_BUCKETS = 3
 _MULTIPLE = 16
@@ -94,29 +96,51 @@ def step_order(
             yield [examples[index] for index in groups[group]]
 
 
-def padded(examples: Sequence[Item], buckets: list[int], size: int, devices: int) -> Iterator[Batch]:
-    """Batches of `size` short examples, or of fewer long ones. Each bucket has one shape, and one program."""
+@dataclass(frozen=True)
+class Packing:
+    """How a step's examples are split into micro-batches. Each bucket has one shape, and one program."""
 
-    def tier(example: Item) -> int:
-        return max(_bucket(buckets, example), _TOKENS_PER_ROW)
+    buckets: list[int]
+    size: int  # the most examples in a batch
+    shards: int = 1  # parts that the devices split a batch into
+    are_pairs: bool = False
+    budget: int | None = None  # tokens in each part, where memory allows less than the usual
 
-    for length, group in itertools.groupby(sorted(examples, key=tier), tier):
-        alike, per_device = list(group), -(-size // devices)
-        parts = -(-per_device // max(per_device * _TOKENS_PER_ROW // length, 1))
-        rows = -(-per_device // parts) * devices
-        for start in range(0, len(alike), min(rows, size)):
-            yield _batch(alike[start : start + min(rows, size)], buckets, rows)
+    def padded(self, examples: Sequence[Item]) -> Iterator[Batch]:
+        """Batches of `size` short examples, or of fewer long ones."""
 
+        def tier(example: Item) -> int:
+            return max(self.bucket(example), self._budget // self._most_rows)
 
-def _batch(examples: Sequence[Item], buckets: list[int], rows: int) -> Batch:
-    length = 1 + max(_bucket(buckets, example) for example in examples)
-    tokens = np.zeros((rows, len(sides_of(examples[0])), length), np.int32)
-    mask = np.zeros(tokens.shape, bool)
-    for row, item in enumerate(examples):
-        for side, example in enumerate(sides_of(item)):
-            part = row, side, slice(len(example.tokens))
-            tokens[part], mask[part] = example.tokens, example.mask
-    return Batch(tokens, mask) if isinstance(examples[0], Pair) else Batch(tokens[:, 0], mask[:, 0])
+        for length, group in itertools.groupby(sorted(examples, key=tier), tier):
+            alike, count = list(group), min(self.shape(length)[0], self.size)
+            for start in range(0, len(alike), count):
+                yield self._batch(alike[start : start + count])
+
+    def bucket(self, example: Item) -> int:
+        return _bucket(self.buckets, example)
+
+    def shape(self, bucket: int) -> Shape:
+        parts = -(-self._most_rows // max(self._budget // bucket, 1))
+        return -(-self._most_rows // parts) * self.shards, *[2] * self.are_pairs, bucket + 1
+
+    @property
+    def _most_rows(self) -> int:
+        return -(-self.size // self.shards)
+
+    @property
+    def _budget(self) -> int:
+        return self.budget or self._most_rows * _TOKENS_PER_ROW
+
+    def _batch(self, examples: Sequence[Item]) -> Batch:
+        shape = self.shape(max(map(self.bucket, examples)))
+        tokens = np.zeros((shape[0], 1 + self.are_pairs, shape[-1]), np.int32)
+        mask = np.zeros(tokens.shape, bool)
+        for row, item in enumerate(examples):
+            for side, example in enumerate(sides_of(item)):
+                part = row, side, slice(len(example.tokens))
+                tokens[part], mask[part] = example.tokens, example.mask
+        return Batch(tokens.reshape(shape), mask.reshape(shape))
 
 
 def _sizes(examples: Sequence[Item], longest: int) -> np.ndarray:

@@ -17,6 +17,7 @@ from tljax.llm.data import Examples, Source
 from tljax.llm.files import Tensor, read_gguf, write_gguf
 from tljax.llm.files.pretrained.safetensors import read_weights
 from tljax.llm.lora.batches import sides_of
+from tljax.llm.lora.loss_scale import LossScale
 from tljax.llm.lora.options import Options
 
 VERSION = 3
@@ -45,6 +46,7 @@ class Checkpoint(NamedTuple):
     options: Options
     identity: dict[str, Any]  # what a resumed run must have in common with this one
     replaces: str = ""  # the digest of the adapter file that this run wrote, or was allowed to replace
+    loss_scale: LossScale = LossScale()
     version: int = VERSION
 
 
@@ -57,6 +59,8 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
         f"{_KIND}.identity": json.dumps(checkpoint.identity),
         f"{_KIND}.replaces": checkpoint.replaces,
     }
+    if checkpoint.loss_scale != LossScale():
+        metadata[f"{_KIND}.loss_scale"] = json.dumps(checkpoint.loss_scale._asdict())
     metadata[f"{_KIND}.sha256"] = _checksum(metadata, checkpoint.state)
     write_gguf(path, metadata, [Tensor.from_array(*named) for named in checkpoint.state._asdict().items()])
 
@@ -73,7 +77,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
             options, identity = (json.loads(file.metadata[f"{_KIND}.{k}"]) for k in ("options", "identity"))
             options = Options(**options | {"targets": tuple(options["targets"])})
             step, replaces = file.setting(f"{_KIND}.step", int), file.setting(f"{_KIND}.replaces", str, "")
-            return Checkpoint(step, state, options, identity, replaces, version)
+            scale = LossScale(**json.loads(file.setting(f"{_KIND}.loss_scale", str, "{}")))
+            return Checkpoint(step, state, options, identity, replaces, scale, version)
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged, or is no checkpoint: remove it, and start again") from error
     raise ValueError(f"{path} is a checkpoint of version {version}, newer than {VERSION}: update tljax")
@@ -184,6 +189,7 @@ def _json_digest(values: Iterable[Any]) -> Any:
 
 def _checksum(metadata: Mapping[str, Any], state: State) -> str:
     fields = [metadata[f"{_KIND}.{key}"] for key in ("version", "step", "options", "identity")]
+    fields += filter(None, [metadata.get(f"{_KIND}.loss_scale")])
     digest = _json_digest([] if fields[0] == 1 else [list(map(str, fields))])  # Version 1 covers the state.
     for vector in state:
         digest.update(np.ascontiguousarray(vector).data)

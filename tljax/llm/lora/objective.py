@@ -55,12 +55,14 @@ def dpo_loss(
     inputs, labels = map(_stacked, zip(*sides, strict=True))
     reference = jax.lax.stop_gradient(next_token_scores(model, inputs, labels, False))
     gains = (next_token_scores(model.with_adapter(adapter), inputs, labels, remat) - reference).sum(-1)
-    counted = (labels >= 0).any((0, -1))
-    losses = jnp.where(counted, jax.nn.softplus(beta * (gains[1] - gains[0])), 0)
+    counted = (labels >= 0).any((-2, -1))
+    losses = jnp.where(counted, jax.nn.softplus(beta * (gains[..., 1] - gains[..., 0])), 0)
     return losses.sum() / jnp.maximum(counted.sum(), 1)
 
 
 def _stacked(sides: tuple[Array, ...]) -> Array:
+    """As [..., 2, seq], so that a mesh still splits the batch, and keeps a pair on one device."""
     length = max(ids.shape[-1] for ids in sides)
     widths = ([(0, 0)] * (ids.ndim - 1) + [(0, length - ids.shape[-1])] for ids in sides)
-    return jnp.stack([jnp.pad(ids, own, constant_values=-1) for ids, own in zip(sides, widths, strict=True)])
+    padded = [jnp.pad(ids, own, constant_values=-1) for ids, own in zip(sides, widths, strict=True)]
+    return jnp.stack(padded, -2)

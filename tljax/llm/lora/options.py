@@ -30,7 +30,7 @@ class Options:
     warmup: int = _option(0, int, "steps in which the learning rate rises", least=0)
     schedule: str = _option("constant", str, "how the rate decays", choices=("constant", "linear", "cosine"))
     beta: float | None = _option(None, float, "DPO's beta, for chosen and rejected pairs (default: 0.1)")
-    batch_size: int = _option(4, int, "examples in a batch, over all devices", least=1)
+    batch_size: int = _option(4, int, "the most examples in a batch, over all devices", least=1)
     accumulate: int = _option(1, int, "batches in a step", least=1)
     max_length: int | None = _option(None, int, "truncate to so many tokens (default: keep whole)", least=2)
     columns: dict[str, str] | None = _option(None, dict, "the data's names for fields such as the prompt")  # noqa: RUF009
@@ -39,9 +39,12 @@ class Options:
     eval_every: int = _option(100, int, "steps between held-out losses", least=1)
     save_every: int = _option(10, int, "steps between checkpoints", least=1)
     seed: int = _option(0, int, "decides the first adapter and the order of examples", least=0)
-    remat: bool | None = _option(None, bool, "gradient checkpointing (default: on for large batches)")
+    remat: bool | None = _option(None, bool, "gradient checkpointing (default: on where memory needs it)")
     activations: str | None = _option(
-        None, str, "the precision of matmuls (default: integer on a CPU, f32 elsewhere)", choices=tuple(MODES)
+        None,
+        str,
+        "the precision of matmuls (default: integer on a CPU, elsewhere bf16, or f16 on a GPU without it)",
+        choices=tuple(MODES),
     )
 
     def __post_init__(self) -> None:

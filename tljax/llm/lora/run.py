@@ -12,26 +12,38 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 import jax
+from jax.sharding import Mesh
 
 from tljax._extras import require
 from tljax.llm.data import DataWarning, Examples, Source, read
+from tljax.llm.devices import (
+    described,
+    in_any_process,
+    make_mesh,
+    parse_mesh,
+    same_in_all_processes,
+    training_meshes,
+)
 from tljax.llm.files import open_model
 from tljax.llm.files.adapter import save
 from tljax.llm.files.disk import writing_to
 from tljax.llm.files.loading import read_config, read_model
 from tljax.llm.files.outputs import check_output, locked
 from tljax.llm.files.values import first_not_finite
-from tljax.llm.lora import batches, checkpoint
+from tljax.llm.lora import batches, checkpoint, loss_scale
 from tljax.llm.lora.batches import Item
 from tljax.llm.lora.checkpoint import Checkpoint, State
 from tljax.llm.lora.initialization import checked_alpha, choose_targets, init
+from tljax.llm.lora.loss_scale import LossScale
+from tljax.llm.lora.memory import Planner, abstract_model
 from tljax.llm.lora.options import Options
-from tljax.llm.lora.trainer import Trainer, in_any_process, same_in_all_processes, to_host, updated
+from tljax.llm.lora.trainer import Trainer, first_state, to_host, updated
 from tljax.llm.model.adapter import LowRank
 from tljax.llm.model.config import targets_among
+from tljax.llm.model.forward import Model
 from tljax.llm.text import Tokenizer
 from tljax.ops.precision import fastest_activations
 from tljax.quant import kernel_name
@@ -43,12 +55,21 @@ _DIVERGED_BY = 1.0
 _STEPS_TO_RECOVER = 100  # from a spike in the loss
 
 
+class _Progress(NamedTuple):
+    """What a checkpoint keeps of a run, and so what a failed run goes back to."""
+
+    step: int
+    state: State
+    scale: LossScale
+
+
 def finetune(
     source: str | os.PathLike[str],
     data: Source,
     output: str | os.PathLike[str],
     *,
     held_out_data: Source | None = None,
+    mesh: Mesh | str | None = None,
     resume: bool = False,
     overwrite: bool = False,
     progress: bool = True,
@@ -58,19 +79,21 @@ def finetune(
 
     A checkpoint and the metrics are written beside `output`. The keywords are the flags of `tljax finetune`.
     One that is left out or None takes its default, or with `resume` the run's own value. A run that
-    diverges raises FloatingPointError.
+    diverges raises FloatingPointError, and one that cannot fit raises MemoryError before its first step.
 
     Args:
         data: a file, a list of dicts or a `datasets.Dataset`. Records with `chosen` and `rejected` train by
             DPO.
         held_out_data: validation data, to use in place of examples held out of `data`.
+        mesh: a `jax.sharding.Mesh` with `data`, `fsdp` and `tensor` axes, or their sizes, as in
+            "fsdp=4,tensor=2". By default all devices train, and split the weights if memory needs it.
         resume: continue from the checkpoint beside `output`.
         overwrite: replace a trained adapter at `output`, and without `resume` its checkpoint too.
         progress: show the command's messages and bar on standard error. Warnings are given either way.
     """
     say = (lambda line: print(line, file=sys.stderr)) if progress else None
     run = Run(source, data, output, options, held_out_data, resume, overwrite, say)
-    return run.train(jax.devices(), sys.stderr)
+    return run.train(jax.devices(), sys.stderr, mesh=mesh)
 
 
 def _show_options(function: Any) -> None:
@@ -117,7 +140,8 @@ class Run:
         self.metrics = self.adapter.with_name(f"{stem}.metrics.jsonl")
         self._checkpoint_seen = checkpoint.file_digest(self.checkpoint)
         self._resumed = resumed = checkpoint.read_checkpoint(self.checkpoint) if resume else None
-        self.step = resumed.step if resumed else 0
+        unloaded: Any = None
+        self._now = _Progress(resumed.step if resumed else 0, unloaded, LossScale())
         self.options = (resumed.options if resumed else Options()).changed(given)
 
         sources = [_lasting(own) for own in (data, held_out_data) if own is not None]
@@ -132,16 +156,24 @@ class Run:
             self._say(dataset.summary())
         self._say(f"training on {len(self.examples):,} examples, holding out {len(self.held_out):,}")
 
+    @property
+    def step(self) -> int:
+        return self._now.step
+
     def train(
-        self, devices: Sequence[Any], results: TextIO, interrupted: Callable[[], bool] = lambda: False
+        self,
+        devices: Sequence[Any],
+        results: TextIO,
+        interrupted: Callable[[], bool] = lambda: False,
+        mesh: Mesh | str | None = None,
     ) -> dict[str, LowRank]:
         """Train, and write the adapter. However it ends, the last good state is left in the checkpoint.
 
         `results` gets the held-out losses. KeyboardInterrupt is raised between steps if `interrupted()`.
         """
         self._leads = jax.process_index() == 0
-        with self._claimed():
-            self._load(devices)
+        with self._claimed(), jax.set_mesh(None):  # The caller's mesh may be another than the run's.
+            self._load(devices, mesh)
             if in_any_process(interrupted()):
                 raise KeyboardInterrupt  # Nothing has been replaced yet.
             if self._leads:
@@ -164,8 +196,10 @@ class Run:
                     "`accumulate` to match, pass `remat`, or start again with a lower `max_length`"
                 ) from error
             adapter = self._write_adapter()
-        self._say(f"wrote {self.adapter}, with metrics in {self.metrics}")
-        self._check_not_overfitted()
+            if skipped := self._now.scale.skipped:
+                self._say(f"skipped {skipped:,} of {self.steps:,} steps, whose gradients overflowed float16")
+            self._say(f"wrote {self.adapter}, with metrics in {self.metrics}")
+            self._check_not_overfitted()
         return adapter
 
     # Before training
@@ -269,76 +303,141 @@ class Run:
         except ValueError:
             return False
 
-    def _load(self, devices: Sequence[Any]) -> None:
+    def _load(self, devices: Sequence[Any], given: Mesh | str | None) -> None:
         # The checkpoint names the mode, so that a resumed run keeps it on any device.
-        activations = self.options.activations or fastest_activations(training=True)
+        device = given.local_devices[0] if isinstance(given, Mesh) and given.local_devices else None
+        activations = self.options.activations or fastest_activations(training=True, device=device)
         self.options = options = dataclasses.replace(self.options, activations=activations)
-        if not same_in_all_processes((self.identity, self.step, self.steps, repr(options))):
-            raise ValueError("the processes of a run need the same model, data, options and checkpoint")
-        self._say(f"kernel: {kernel_name()}, {activations} activations, devices: {len(devices)}")
-        model = read_model(self._file, self._config, activations)
-        adapter = init(model, jax.random.key(options.seed), options.rank, options.alpha, self._targets)
-        self._trainer = trainer = Trainer(model, adapter, devices, options.remat, self._beta)
-        self._state = trainer.replicate(self._resumed.state if self._resumed else trainer.initial)
-        self._saved = (self.step, self._replaces) if self._resumed else None
+        if not same_in_all_processes((self.identity, self.step, self.steps, repr(options), str(given))):
+            raise ValueError("the processes of a run need the same model, data, options, mesh and checkpoint")
+        shapes = abstract_model(self._file, self._config, activations)
+        self._fit(shapes, self._meshes(devices, given), devices)
+        self._trainer.model = read_model(self._file, self._config, activations, self._trainer.model.mesh)
+        self._initial = first_state(self._first_adapter(shapes))
+        state, scale = self._initial, LossScale()
+        if resumed := self._resumed:
+            state, scale = resumed.state, resumed.loss_scale
+        self._now = _Progress(self.step, self._trainer.replicate(state), scale)
+        self._saved = (self.step, self._replaces) if resumed else None
         self._held_out_loss = self._untrained_held_out = math.nan  # until they are measured
+
+    def _first_adapter(self, model: Model) -> dict[str, LowRank]:
+        options = self.options
+        return init(model, jax.random.key(options.seed), options.rank, options.alpha, self._targets)
+
+    def _meshes(self, devices: Sequence[Any], given: Mesh | str | None) -> list[Mesh | None]:
+        if given is None:
+            return training_meshes(self._file, devices)
+        if isinstance(given, str):
+            return [make_mesh(parse_mesh(given), devices)]
+        if not isinstance(given, Mesh):
+            raise TypeError(
+                f"`mesh` should be a Mesh, or a text such as 'fsdp=4', got {type(given).__name__}"
+            )
+        if len({device.process_index for device in given.devices.flat}) < jax.process_count():
+            raise ValueError("`mesh` needs devices of every process, since all of them train together")
+        return [Mesh(given.devices, given.axis_names)]  # With Auto axes: the run's arrays never leave it.
+
+    def _fit(self, shapes: Model, meshes: list[Mesh | None], devices: Sequence[Any]) -> None:
+        """Takes the first mesh on which every batch of the run can be made to fit. No weight is read yet."""
+        options, adapter = self.options, jax.eval_shape(self._first_adapter, shapes)
+        # The rest of an epoch and a whole one hold every example.
+        epoch = batches.steps_per_epoch(len(self.examples), options.examples_per_step)
+        steps = list(itertools.islice(self._order(), min(self.steps - self.step, 2 * epoch)))
+        size, are_pairs = min(options.batch_size, len(self.examples)), self._beta is not None
+        for mesh in meshes:
+            model = shapes.with_mesh(mesh) if mesh else shapes
+            self._say(f"kernel: {kernel_name()}, {model.activations} activations, {described(mesh, devices)}")
+            self._trainer = trainer = Trainer(model, adapter, beta=self._beta)
+            packing = batches.Packing(self._lengths, size, trainer.shards, are_pairs)
+            trained = {packing.bucket(example) for step in steps for example in step}
+            planner = Planner(trainer, packing, options, list(mesh.devices.flat) if mesh else devices)
+            if planner.fit(trained, set(map(packing.bucket, self.held_out if steps else ()))):
+                break
+            if mesh is meshes[-1]:
+                raise planner.refusal()
+            self._say("a step does not fit beside the weights, so they are split further")
+        self._padded = planner.packing.padded
+        self._say(planner.summary(trained))
+        if size < trainer.shards <= len(self.examples):
+            self._say(f"a `batch_size` of {size} leaves devices idle: make it a multiple of {trainer.shards}")
 
     # The loop
 
-    def _steps(self, interrupted: Callable[[], bool]) -> Iterator[dict[str, float]]:
-        """Trains, and yields each line of metrics. `step` and `_state` are what a stop would save."""
+    def _order(self) -> Iterator[list[Item]]:
+        per_step = self.options.examples_per_step
+        return batches.step_order(self.examples, self.buckets, per_step, self.options.seed, self.step)
+
+    def _steps(self, interrupted: Callable[[], bool]) -> Iterator[dict[str, Any]]:
+        """Trains, and yields each line of metrics. `_now` is what a stop would save."""
         options, trainer, rates = self.options, self._trainer, self.options.rates(self.steps)
-        order = batches.step_order(
-            self.examples, self.buckets, options.examples_per_step, options.seed, self.step
-        )
-        finite = self.step, self._state  # the last state that gave a finite loss
-        sound = self.step, to_host(self._state)  # the last state that was seen not to have diverged
+        finite = self._now  # the last state that gave a finite loss
+        sound = finite._replace(state=to_host(finite.state))  # the last that was seen not to have diverged
         if self.held_out and self.step == 0:
             self._check_finite(loss := self._untrained_loss(self.held_out), self.held_out, finite)
             yield {"step": 0, "held_out_loss": loss}
-        for done, examples in zip(range(self.step, self.steps), order, strict=False):
+        for done, examples in zip(range(self.step, self.steps), self._order(), strict=False):
             if in_any_process(interrupted()):
                 raise KeyboardInterrupt
-            started = time.perf_counter()
-            loss, norm, gradient = trainer.gradient(self._state, self._padded(examples))
-            self._check_finite(loss + norm, examples, finite)
-            finite = done, self._state
+            started, now = time.perf_counter(), self._now
+            loss, norm, gradient = self._gradient(now.state, examples, now.scale.value)
+            if not (overflowed := self._is_scale_too_high(loss, norm, examples)):
+                self._check_finite(loss + norm, examples, finite)
+            finite = now
             if done % options.save_every == 0:
                 self._save_checkpoint()
             step, rate = done + 1, rates(done)
-            self.step, self._state = step, jax.block_until_ready(updated(self._state, gradient, done, rate))
+            if overflowed:
+                self._now = _Progress(step, now.state, now.scale.after_overflow())
+            else:
+                state = jax.block_until_ready(updated(now.state, gradient, done - now.scale.skipped, rate))
+                self._now = _Progress(step, state, now.scale.after_update() if self._scales else now.scale)
+            del gradient
             tokens = sum(len(side.tokens) for example in examples for side in batches.sides_of(example))
-            speed = {"tokens": tokens, "tokens_per_second": tokens / (time.perf_counter() - started)}
-            yield {"step": step, "loss": loss, "gradient_norm": norm, "lr": rate, **speed}
+            line = {"step": step, "loss": loss, "gradient_norm": None if overflowed else norm, "lr": rate}
+            line |= {"tokens": tokens, "tokens_per_second": tokens / (time.perf_counter() - started)}
+            yield line | {"loss_scale": now.scale.value} if self._scales else line
 
             if step < self.steps and (step % options.eval_every or in_any_process(interrupted())):
                 continue
             probe = self.held_out or examples[-options.batch_size :]
-            self._check_finite(loss := self._loss(self._state, probe), probe, finite)
+            self._check_finite(loss := self._loss(self._now.state, probe), probe, finite)
             if self.held_out:
                 self._held_out_loss = loss
                 yield {"step": step, "held_out_loss": loss}
             if not (change := self._divergence(loss, probe)):
-                sound = step, to_host(self._state)
-            elif step == self.steps or step - sound[0] > _STEPS_TO_RECOVER:
-                raise self._failure(f"training diverged: {change}", sound[0], trainer.replicate(sound[1]))
+                sound = self._now._replace(state=to_host(self._now.state))
+            elif step == self.steps or step - sound.step > _STEPS_TO_RECOVER:
+                sound = sound._replace(state=trainer.replicate(sound.state))
+                raise self._failure(f"training diverged: {change}", sound)
 
-    def _padded(self, examples: Sequence[Item]) -> Iterator[batches.Batch]:
-        size = min(self.options.batch_size, len(self.examples))
-        return batches.padded(examples, self._lengths, size, self._trainer.mesh.size)
+    @property
+    def _scales(self) -> bool:
+        return self.options.activations == "f16"
+
+    def _gradient(self, state: State, examples: Sequence[Item], scale: float) -> tuple[float, float, Any]:
+        return self._trainer.gradient(state, self._padded(examples), scale if self._scales else 1.0)
+
+    def _is_scale_too_high(self, loss: float, norm: float, examples: Sequence[Item]) -> bool:
+        """A gradient that no scale makes finite is a failure, and skipping steps would only hide it."""
+        if not self._scales or math.isfinite(norm) or not math.isfinite(loss):
+            return False
+        return math.isfinite(self._gradient(self._now.state, examples, loss_scale.LEAST)[1])
 
     def _loss(self, state: State, examples: Sequence[Item]) -> float:
         if self.held_out:
             return self._trainer.evaluate(state, self._padded(examples))
-        return self._trainer.gradient(state, self._padded(examples))[0]  # It needs no further compile.
+        return self._gradient(state, examples, 1.0)[0]  # It needs no further compile.
+
+    def _untrained(self) -> State:
+        """The first adapter changes nothing. A loss needs no moments, so they stay on the host."""
+        return self._initial._replace(parameters=self._trainer.replicate(self._initial.parameters))
 
     def _untrained_loss(self, examples: Sequence[Item]) -> float:
-        """The first adapter changes nothing, so this is the model's own loss."""
-        untrained = self._trainer.replicate(self._trainer.initial)
         if examples is not self.held_out:
-            return self._loss(untrained, examples)
+            return self._loss(self._untrained(), examples)
         if math.isnan(self._untrained_held_out):
-            self._untrained_held_out = self._loss(untrained, examples)
+            self._untrained_held_out = self._loss(self._untrained(), examples)
         return self._untrained_held_out
 
     def _divergence(self, loss: float, probe: Sequence[Item]) -> str | None:
@@ -346,7 +445,7 @@ class Run:
         if loss <= _DIVERGED_BY or loss <= (before := self._untrained_loss(probe)) + _DIVERGED_BY:
             return None
         sample = self.examples[:: -(-len(self.examples) // _MOST_HELD_OUT)]
-        then, now = self._untrained_loss(sample), self._loss(self._state, sample)
+        then, now = self._untrained_loss(sample), self._loss(self._now.state, sample)
         if now <= then + _DIVERGED_BY:
             return None
         held_out = f"the held-out loss went from {before:.3g} to {loss:.3g}, and " * bool(self.held_out)
@@ -361,22 +460,25 @@ class Run:
                 "and ruined for other text: train again with fewer `steps`, a lower `lr` or more data"
             )
 
-    def _check_finite(self, value: float, examples: Sequence[Item], good: tuple[int, State]) -> None:
+    def _check_finite(self, value: float, examples: Sequence[Item], good: _Progress) -> None:
         if math.isfinite(value):
             return
-        failure = self._failure("the loss or its gradient became NaN or infinite", *good)
-        untrained = self._trainer.replicate(self._trainer.initial)
-        if math.isfinite(sum(self._trainer.gradient(untrained, self._padded(examples))[:2])):
+        failure = self._failure("the loss or its gradient became NaN or infinite", good)
+        if examples is self.held_out:  # There may be no room for their gradient.
+            untrained = self._untrained_loss(examples)
+        else:
+            untrained = sum(self._gradient(self._untrained(), examples, loss_scale.LEAST)[:2])
+        if math.isfinite(untrained):
             raise failure
         name = first_not_finite(self._file)
         cause = f"its tensor {name} holds NaN or infinity" if name else "its values overflow"
         raise FloatingPointError(f"{self._file.path} gives NaN without any training: {cause}")
 
-    def _failure(self, cause: str, step: int, state: State) -> FloatingPointError:
-        """Goes back to `state`, for the checkpoint."""
-        self.step, self._state = step, state
+    def _failure(self, cause: str, good: _Progress) -> FloatingPointError:
+        """Goes back to `good`, for the checkpoint."""
+        self._now = good
         return FloatingPointError(
-            f"{cause}; no adapter was written, and {self.checkpoint} keeps the state of step {step:,}: "
+            f"{cause}; no adapter was written, and {self.checkpoint} keeps the state of step {good.step:,}: "
             f"give an `lr` well below {self.options.lr:g}, with `resume` or, to start again, `overwrite`"
         )
 
@@ -386,7 +488,7 @@ class Run:
         if self._speaker and self._leads:
             self._speaker(line)
 
-    def _log(self, lines: Iterator[dict[str, float]], results: TextIO) -> None:
+    def _log(self, lines: Iterator[dict[str, Any]], results: TextIO) -> None:
         shown = self._leads and self._speaker is not None
         steps = {"total": self.steps, "initial": self.step, "unit": "step"}
         with require("tqdm").tqdm(postfix="compiling", disable=not shown, **steps) as bar:
@@ -422,19 +524,20 @@ class Run:
 
     def _save_checkpoint(self) -> None:
         if self._leads and self._saved != (self.step, self._replaces):
-            own = Checkpoint(self.step, to_host(self._state), self.options, self.identity, self._replaces)
+            step, state, scale = self._now
+            own = Checkpoint(step, to_host(state), self.options, self.identity, self._replaces, scale)
             checkpoint.write_checkpoint(self.checkpoint, own)
             self._saved = self.step, self._replaces
 
     def _write_adapter(self) -> dict[str, LowRank]:
-        adapter = dict(self._trainer.unravel(to_host(self._state.parameters)))
+        adapter = self._trainer.layout.unravel(to_host(self._now.state.parameters))
         if self._leads:
             is_expected = checkpoint.file_digest(self.adapter) == self._replaces
             check_output(self.adapter, "adapter", overwrite=is_expected)
             save(self.adapter, adapter, self._trainer.model)
             self._replaces = checkpoint.file_digest(self.adapter) or ""
             self._save_checkpoint()
-        return adapter
+        return dict(jax.device_put(adapter))
 
 
 def _lasting(data: Source) -> Source:

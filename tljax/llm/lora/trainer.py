@@ -1,112 +1,135 @@
-"""A step on the devices. Each holds the whole model and takes some of a batch's rows."""
+"""A step on the devices. The model knows its mesh, and each batch is split to match."""
 
 import ctypes
 import functools
-import hashlib
-import json
+import math
 import sys
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.experimental import multihost_utils
-from jax.flatten_util import ravel_pytree
-from jax.sharding import Mesh, NamedSharding
+from jax import Array
+from jax.sharding import NamedSharding
 
 from tljax._extras import require
-from tljax.llm.lora.batches import Batch
+from tljax.llm.lora.batches import Batch, Shape
 from tljax.llm.lora.checkpoint import State
 from tljax.llm.lora.objective import dpo_loss, loss
-from tljax.llm.model.adapter import Adapter
-from tljax.llm.model.forward import Model, targets_of
+from tljax.llm.model.adapter import Adapter, LowRank
+from tljax.llm.model.forward import Model
+from tljax.llm.model.mesh import DATA, FSDP, batch_spec, replicated, size_of
 
-_AXIS = "data"
-_WHOLE, _BY_ROWS = jax.P(), jax.P(_AXIS)
 _MOST_GRADIENT_NORM = 1.0
-# Without a choice by the user, layers are recomputed once their matmul outputs would take more than this.
-_MOST_KEPT_BYTES = 1 << 30
+
+
+class _Layout(NamedTuple):
+    """Where an adapter's factors lie in one vector."""
+
+    structure: Any
+    shapes: tuple[tuple[int, ...], ...]
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
+    def unravel(self, vector: Any) -> dict[str, LowRank]:
+        split = np.split if isinstance(vector, np.ndarray) else jnp.split
+        parts = split(vector, np.cumsum([math.prod(shape) for shape in self.shapes[:-1]]))
+        return dict(self.structure.unflatten(map(lambda x, shape: x.reshape(shape), parts, self.shapes)))
 
 
 class Trainer:
-    """Works on the adapter as one vector, which makes one all-reduce and a small optimizer to compile.
+    """Works on the adapter as one vector, which makes a small optimizer to compile.
 
+    Compiling needs only shapes, so `adapter` may be abstract, and so may `model` until the first step.
     `beta` is DPO's, and None unless the batches hold pairs.
     """
 
     def __init__(
-        self,
-        model: Model,
-        adapter: Adapter,
-        devices: Sequence[Any],
-        remat: bool | None,
-        beta: float | None = None,
+        self, model: Model, adapter: Adapter, remat: bool = False, beta: float | None = None
     ) -> None:
-        self.mesh = Mesh(np.array(devices), (_AXIS,))
-        self.model = self.replicate(model)
-        parameters = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(adapter)])
-        self.initial = State(parameters, np.zeros_like(parameters), np.zeros_like(parameters))
-        self.unravel = ravel_pytree(adapter)[1]
-        self._settings = self.mesh, self.unravel, remat, beta
-        self._programs: dict[tuple[bool, tuple[int, ...]], Any] = {}
+        self.model, self._beta, mesh = model, beta, model.mesh
+        leaves, structure = jax.tree.flatten(adapter)
+        self.layout = _Layout(structure, tuple(leaf.shape for leaf in leaves))
+        self.remat_above = 0 if remat else math.inf  # tokens of a batch on one device
+        self.shards = size_of(mesh, DATA) * size_of(mesh, FSDP)  # parts that a batch is split into
+        self._whole = mesh and NamedSharding(mesh, jax.P())
+        self._by_rows = mesh and NamedSharding(mesh, batch_spec(mesh, (self.shards,)))
+        self._programs: dict[tuple[Shape, bool, bool], Any] = {}
 
-    def gradient(self, state: State, batches: Iterable[Batch]) -> tuple[float, float, Array]:
-        """The mean loss over all the batches' terms, and its gradient's norm and value."""
-        (mean, gradient), norm = _with_norm(*self._accumulate(state, batches, differentiate=True))
+    def gradient(
+        self, state: State, batches: Iterable[Batch], scale: float = 1.0
+    ) -> tuple[float, float, Array]:
+        """The mean loss over all the batches' terms, and its gradient's norm and value.
+
+        The backward pass carries `scale` times the gradient.
+        """
+        (mean, gradient), norm = _with_norm(*self._accumulate(state, batches, True, scale), scale)
         return float(mean), float(norm), gradient
 
     def evaluate(self, state: State, batches: Iterable[Batch]) -> float:
-        total, count = self._accumulate(state, batches, differentiate=False)
+        total, count = self._accumulate(state, batches, False, 1.0)
         return float(total) / count
 
     def replicate(self, values: Any) -> Any:
-        """Every process has the same values, so unlike `jax.device_put` this sends nothing between them."""
+        return _placed(values, self._whole)
 
-        def place(x: Any) -> Array:
-            copies = [jax.device_put(x, device) for device in self.mesh.local_devices]
-            return jax.make_array_from_single_device_arrays(x.shape, NamedSharding(self.mesh, _WHOLE), copies)
+    def tokens_on_device(self, shape: Shape) -> int:
+        return math.prod(shape) // self.shards
 
-        return jax.tree.map(place, values)
+    def remats(self, shape: Shape) -> bool:
+        return self.tokens_on_device(shape) > self.remat_above
 
-    def _accumulate(self, state: State, batches: Iterable[Batch], differentiate: bool) -> tuple[Any, int]:
-        totals, count, by_rows = None, 0, NamedSharding(self.mesh, _BY_ROWS)
+    def program(self, shape: Shape, differentiate: bool, remat: bool) -> Any:
+        """`summed_loss`, compiled once for batches of a shape."""
+        remat &= differentiate
+        if (kind := (shape, differentiate, remat)) not in self._programs:
+            parameters = jax.ShapeDtypeStruct((self.layout.size,), np.float32, sharding=self._whole)
+            rows: Any = (jax.ShapeDtypeStruct(shape, own, sharding=self._by_rows) for own in (np.int32, bool))
+            scale = jax.ShapeDtypeStruct((), np.float32, sharding=self._whole)
+            settings = self.layout, self._beta, differentiate, remat
+            lowered = summed_loss.lower(settings, parameters, self.model, Batch(*rows), scale)
+            self._programs[kind] = lowered.compile()
+            _release_freed_memory()
+        return self._programs[kind]
+
+    def _accumulate(
+        self, state: State, batches: Iterable[Batch], differentiate: bool, scale: float
+    ) -> tuple[Any, int]:
+        totals, count, factor = None, 0, self.replicate(np.array(scale, np.float32))
         for batch in batches:
-            rows = jax.tree.map(
-                lambda x: jax.make_array_from_callback(x.shape, by_rows, x.__getitem__), batch
-            )
-            arguments = state.parameters, self.model, rows
-            if (kind := (differentiate, batch.tokens.shape)) not in self._programs:
-                self._programs[kind] = summed_loss.lower(self._settings, differentiate, *arguments).compile()
-                _release_freed_memory()
-            sums = self._programs[kind](*arguments)
+            program = self.program(shape := batch.tokens.shape, differentiate, self.remats(shape))
+            sums = program(state.parameters, self.model, _placed(batch, self._by_rows), factor)
             # Waiting keeps a single batch in memory, and collectives in the same order in every process.
             totals = jax.block_until_ready(sums if totals is None else jax.tree.map(jnp.add, totals, sums))
             count += int(batch.terms)
+            del sums
         return totals, count
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def summed_loss(settings: Any, differentiate: bool, parameters: Array, model: Model, batch: Batch) -> Any:
-    """The sum of the loss's terms on all devices, and if asked its gradient."""
-    mesh, unravel, remat, beta = settings
-    if remat is None:
-        remat = _needs_remat(model, batch.tokens.size // mesh.size)
+@functools.partial(jax.jit, static_argnums=0)
+def summed_loss(settings: Any, parameters: Array, model: Model, batch: Batch, scale: Array) -> Any:
+    """The sum of the loss's terms, and if asked its gradient times `scale`."""
+    layout, beta, differentiate, remat = settings
 
-    @jax.shard_map(mesh=mesh, in_specs=(_WHOLE, _WHOLE, _BY_ROWS), out_specs=_WHOLE)
-    def on_device(parameters: Array, model: Model, batch: Batch) -> Any:
-        def total(parameters: Array) -> Array:
-            if beta is None:
-                return loss(unravel(parameters), model, *batch, remat=remat) * batch.terms
-            chosen, rejected = ((batch.tokens[:, side], batch.mask[:, side]) for side in range(2))
-            return dpo_loss(unravel(parameters), model, *chosen, *rejected, beta, remat=remat) * batch.terms
+    def total(parameters: Array) -> Array:
+        adapter = layout.unravel(parameters)
+        if beta is None:
+            return loss(adapter, model, *batch, remat=remat) * batch.terms
+        chosen, rejected = ((batch.tokens[:, side], batch.mask[:, side]) for side in range(2))
+        return dpo_loss(adapter, model, *chosen, *rejected, beta, remat=remat) * batch.terms
 
-        # As each device's own copy, the adapter is summed once at the end, and not matrix by matrix.
-        own = lax.pcast(parameters, _AXIS, to="varying")
-        return lax.psum((jax.value_and_grad(total) if differentiate else total)(own), _AXIS)
+    if not differentiate:
+        return replicated(total(parameters), model.mesh)
+    value, pull_back = jax.vjp(total, parameters)
+    return replicated((value, *pull_back(scale.astype(value.dtype))), model.mesh)
 
-    return on_device(parameters, model, batch)
+
+def first_state(adapter: Adapter) -> State:
+    parameters = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(adapter)])
+    return State(parameters, np.zeros(parameters.shape, np.float32), np.zeros(parameters.shape, np.float32))
 
 
 @functools.partial(jax.jit, donate_argnames="gradient")
@@ -126,25 +149,17 @@ def to_host(replicated: Any) -> Any:
     return jax.tree.map(lambda x: np.asarray(x.addressable_data(0)), replicated)
 
 
-def in_any_process(flag: bool) -> bool:
-    return flag if jax.process_count() == 1 else bool(multihost_utils.process_allgather(np.array(flag)).any())
-
-
-def same_in_all_processes(value: Any) -> bool:
-    digest = np.frombuffer(hashlib.sha256(json.dumps(value).encode()).digest(), np.uint8)
-    return jax.process_count() == 1 or bool((multihost_utils.process_allgather(digest) == digest).all())
+def _placed(values: Any, sharding: NamedSharding | None) -> Any:
+    """Every process has the same values, so unlike `jax.device_put` this sends nothing between them."""
+    if sharding is None:
+        return jax.device_put(values)
+    return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), values)
 
 
 @jax.jit
-def _with_norm(totals: tuple[Array, Array], count: int) -> tuple[tuple[Array, Array], Array]:
-    return (totals[0] / count, totals[1] / count), jnp.linalg.norm(totals[1] / count)
-
-
-def _needs_remat(model: Model, tokens: int) -> bool:
-    used = model.config.experts.used if model.config.experts else 1
-    shapes = [shape for name, shape in targets_of(model).items() if name.startswith("blk.")]
-    outputs = sum(shape[-2] * (used if len(shape) == 3 else 1) for shape in shapes)
-    return 4 * outputs * tokens > _MOST_KEPT_BYTES
+def _with_norm(totals: tuple[Array, Array], count: int, scale: float) -> tuple[tuple[Array, Array], Array]:
+    gradient = totals[1] / (count * scale)
+    return (totals[0] / count, gradient), jnp.linalg.norm(gradient)
 
 
 def _release_freed_memory() -> None:
