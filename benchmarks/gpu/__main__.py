@@ -1,38 +1,68 @@
-"""Check qmatmul on this machine's GPU, time it, and print one table."""
+"""Check tljax on this machine's GPU or TPU, time it, and print one table."""
 
 import argparse
-import itertools
+import os
 import sys
 import time
+from collections.abc import Iterable, Iterator
 
 import jax
 
 import tljax as tl
-from benchmarks.gpu import correctness, setting, speed
+from benchmarks.gpu import attention, correctness, setting, speed, training
+from benchmarks.gpu.setting import Check, Setting
+from tljax.ops.precision import default_activations
 
-# No check starts after this, so that the whole ends within eight minutes.
-_LAST_START_SECONDS = 7 * 60
+# No check starts after this, so that the whole ends within ten minutes.
+_LAST_START_SECONDS = 8 * 60
 
 
 def main() -> int:
     parser = argparse.ArgumentParser("scripts/gpu_check", description=__doc__)
-    parser.add_argument(
-        "--interpret", action="store_true", help="run small, in Pallas's interpreter on the CPU"
-    )
-    if parser.parse_args().interpret:
+    parser.add_argument("--activations", choices=("bf16", "f16"), help="default: the device's own")
+    on_cpu = parser.add_mutually_exclusive_group()
+    on_cpu.add_argument("--quick", action="store_true", help="run small on the CPU, without the GPU kernel")
+    on_cpu.add_argument("--interpret", action="store_true", help="run only the GPU kernel, on the CPU")
+    options = parser.parse_args()
+    if options.interpret or options.quick:
         jax.config.update("jax_platforms", "cpu")
-        return _run(setting.interpreted(), ("kernel", lambda: ("pallas (interpreted)", True)))
-    if jax.default_backend() != "gpu":
-        parser.error("jax sees no GPU; install jax with CUDA support, or pass --interpret")
-    return _run(setting.on_gpu(), ("kernel", lambda: (tl.kernel_name(), tl.kernel_name() != "xla")))
+    if options.interpret:
+        chosen = setting.interpreted()
+        return _run(chosen, [*correctness.checks(chosen), *speed.checks(chosen)])
+    if options.quick:
+        jax.config.update("jax_num_cpu_devices", 2)
+        os.environ["TLJAX_KERNEL"] = "xla"  # The CPU's own kernels would hide the code that a TPU runs.
+        chosen = setting.quick(options.activations or "bf16")
+    else:
+        # The references are computed on the CPU, which a list such as JAX_PLATFORMS=tpu leaves out.
+        if (platforms := jax.config.jax_platforms) and "cpu" not in platforms.split(","):
+            jax.config.update("jax_platforms", f"{platforms},cpu")
+        if jax.default_backend() == "cpu":
+            parser.error("jax sees no GPU or TPU; install jax for one, or pass --quick or --interpret")
+        chosen = setting.on_accelerator(options.activations or default_activations())
+    return _run(chosen, _checks(chosen))
 
 
-def _run(chosen: setting.Setting, kernel: setting.Check) -> int:
+def _checks(chosen: Setting) -> Iterator[Check]:
+    """In order of worth, since the last may be skipped for lack of time."""
+    if chosen.card:
+        yield "kernel", lambda: (tl.kernel_name(), tl.kernel_name() != "xla")
+    yield from training.error_checks(chosen)
+    yield from correctness.half_checks(chosen)
+    yield from attention.checks(chosen)
+    yield from training.speed_checks(chosen)
+    if chosen.in_float32:
+        yield from correctness.checks(chosen)
+    if chosen.card:
+        yield from speed.checks(chosen)
+
+
+def _run(chosen: Setting, checks: Iterable[Check]) -> int:
     start, statuses = time.monotonic(), []
-    print(f"| Check on {chosen.card.name}, jax {jax.__version__} | Result | Status |\n|---|---|---|")
-    for title, check in itertools.chain([kernel], correctness.checks(chosen), speed.checks(chosen)):
+    print(f"| Check on {chosen.name}, jax {jax.__version__} | Result | Status |\n|---|---|---|")
+    for title, check in checks:
         result, status = "out of time", "skipped"
-        if chosen.interpret or time.monotonic() - start < _LAST_START_SECONDS:
+        if jax.default_backend() == "cpu" or time.monotonic() - start < _LAST_START_SECONDS:
             try:
                 result, passed = check()
             except Exception as error:  # One fault must not hide the rest of a run that is hard to come by.
