@@ -99,7 +99,7 @@ def rope(x, cos, sin, pos=0, interleaved=False):
     return out
 
 
-def attention(q, k, v, mask=None, causal=False, scale=None, window=0, softcap=None):
+def attention(q, k, v, mask=None, causal=False, scale=None, window=0, softcap=None, sinks=None):
     k, v = (np.repeat(x, q.shape[-2] // k.shape[-2], -2) for x in (k, v))
     scores = np.einsum("...qhd,...khd->...hqk", q, k) * (scale or q.shape[-1] ** -0.5)
     scores = np.tanh(scores / softcap) * softcap if softcap else scores
@@ -109,7 +109,9 @@ def attention(q, k, v, mask=None, causal=False, scale=None, window=0, softcap=No
         scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
     if causal:
         scores = np.where(np.tri(*scores.shape[-2:]), scores, -np.inf)
-    return np.einsum("...hqk,...khd->...qhd", softmax(scores), v)
+    if sinks is not None:
+        scores = np.concatenate([scores, np.broadcast_to(sinks[:, None, None], scores[..., :1].shape)], -1)
+    return np.einsum("...hqk,...khd->...qhd", softmax(scores)[..., : k.shape[-3]], v)
 
 
 def causal_conv1d(x, weight, history):

@@ -95,6 +95,17 @@ def capped_attention(name, args, **options):
     return Case(name, args, functools.partial(f.attention, **options), None, in_torch, options)
 
 
+def sunk_attention(name, args, **options):
+    def in_torch(t, q, k, v, sinks):
+        weights = (t.einsum("qhd,kgd->hqk", q, k) * q.shape[-1] ** -0.5).exp().tril()
+        return t.einsum("hqk,kgd->qhd", weights / (weights.sum(-1, True) + sinks.exp()[:, None, None]), v)
+
+    def taking_sinks(attend):
+        return lambda q, k, v, sinks: attend(q, k, v, sinks=sinks, **options)
+
+    return Case(name, args, taking_sinks(f.attention), None, in_torch, call=taking_sinks(tl.attention))
+
+
 def running_statistics_in_torch(t, x, mean, variance):
     mean, variance = mean.clone(), variance.clone()
     t.nn.functional.batch_norm(x, mean, variance, training=True, momentum=0.3)
@@ -265,6 +276,8 @@ CASES = [
     attention("attention", (normal(2, 2, 4, 2), normal(2, 3, 2, 2), normal(2, 3, 2, 1)), causal=True),
     attention("attention-bias", (normal(2, 2, 2), normal(4, 1, 2), normal(4, 1, 2), X), scale=0.3),
     attention("attention-mask", (normal(2, 2, 2), normal(2, 2, 2), normal(2, 2, 2), np.tri(2, dtype=bool).T)),
+    sunk_attention("attention-sinks", (normal(3, 2, 2), normal(3, 1, 2), normal(3, 1, 1), normal(2)),
+                   causal=True),
     *(capped_attention(f"attention-capped-{causal}", (*(normal(4, 2, n) for n in (2, 2, 1)), normal(4, 4)),
                        causal=causal, window=2, softcap=0.8) for causal in (False, True)),
 

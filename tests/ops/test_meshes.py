@@ -123,6 +123,7 @@ OF_A_BATCH = {
     "depthwise conv2d": (lambda x: tl.conv2d(x, tl.ones((4, 1, 2, 2)) * x.mean(), groups=4), (4, 3, 3)),
     "pooling": (lambda x: tl.avg_pool2d(tl.max_pool2d(x, 2, padding=1), 2), (1, 4, 4)),
     "rope": (lambda x: tl.rope(x, *tl.rope_tables(5, 4)), (5, 2, 4)),
+    "attention": (lambda x: tl.attention(x, x, x, causal=True, sinks=tl.ones(8)), (300, 8, 4)),
     "causal_conv1d": (lambda x: tl.causal_conv1d(x, tl.ones((4, 3))), (5, 4)),
     "gated_delta_rule": (delta_rule, (3, 2, 4)),
     "dropout": (lambda x: tl.dropout(x, key=jax.random.key(0)), (4,)),

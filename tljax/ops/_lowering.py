@@ -20,7 +20,8 @@ class Target(NamedTuple):
 
     platform: str  # "cpu", "cuda", "tpu" or "other"
     device: Any  # the abstract device of the mesh, if there is one
-    partitioned: bool  # the compiler may split the operands, and would gather them for an opaque kernel
+    # Not where the compiler splits the operands, since it would gather them, nor in `jax.export`.
+    takes_kernels: bool
 
 
 def with_cpu_lowering(
@@ -34,7 +35,7 @@ def with_cpu_lowering(
     """
 
     def lowered(target: Target, *arrays: Array, **settings: Any) -> Sequence[Array]:
-        suits = target.platform == "cpu" and not (native and target.partitioned)
+        suits = target.platform == "cpu" and (target.takes_kernels or not native)
         return (fast if suits else plain)(*arrays, **settings)
 
     return with_lowerings(name, plain, lowered, lambda *types: [types[i] for i in like])
@@ -92,7 +93,7 @@ def _target(platform: str, ctx: Any) -> Target:
         partitioned = any(size > 1 for axis, size in axes.mesh.shape.items() if axis not in axes.manual_axes)
     else:
         partitioned = getattr(axes, "num_devices", 1) > 1
-    return Target(platform, device, partitioned)
+    return Target(platform, device, not (partitioned or ctx.module_context.lowering_parameters.for_export))
 
 
 def lower_locally(function: Function, ctx: Any, *operands: Any) -> Any:

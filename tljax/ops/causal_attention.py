@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 from jax import Array
 
 from tljax.ops._rows import skip_padding
@@ -10,8 +9,6 @@ from tljax.ops.attention_kernels import dense
 from tljax.ops.attention_kernels.dense import Watch
 from tljax.ops.attention_kernels.scores import Settings
 from tljax.ops.dot_attention import attend, each_sink
-
-_attend = jax.jit(attend, static_argnames="how")
 
 
 def causal_attention(
@@ -33,4 +30,4 @@ def causal_attention(
     how = Settings(scale, True, window if window < q.shape[-3] else 0, softcap, half, "highest")
     if watch:
         return skip_padding(dense.forward(q, k, v, each_sink(sinks, q), how=how, watch=watch)[0], real)
-    return skip_padding(_attend(q, k, v, sinks, None, how), real)
+    return skip_padding(attend(q, k, v, sinks, None, how), real)

@@ -17,14 +17,15 @@ from tljax.ops._arrays import with_rank
 from tljax.ops._lowering import Target, with_lowerings
 from tljax.ops._rows import is_native
 from tljax.ops.attention_kernels import blocked, dense
+from tljax.ops.attention_kernels.blocked import Scaled, narrow
 from tljax.ops.attention_kernels.dense import Watch
-from tljax.ops.attention_kernels.halves import Scaled, narrow
 from tljax.ops.attention_kernels.scores import Settings, visible
 from tljax.ops.dot_attention import each_sink
 from tljax.ops.rotary import Rotation, rotate
 
 # Tokens that each matrix should meet in a chunk of a prompt: enough to hide the unpacking of weights.
-_CHUNK_ROWS, _MOST_CHUNK_ROWS = 128, 256
+# Then the most in a chunk, of all sequences. A short prompt is padded to a whole chunk.
+_CPU_CHUNK, _ACCELERATOR_CHUNK = (128, 256), (512, 2048)
 
 
 class KVCache(NamedTuple):
@@ -55,13 +56,14 @@ def zeros(kinds: Sequence[jax.ShapeDtypeStruct]) -> list[Array]:
 
 
 def first_capacity(device: Any, watched: bool) -> int:
-    """For a cache that can grow. The native kernel reads only what is filled, and XLA reads all of it."""
+    """For a cache that can grow. The native kernel reads only what is filled, and XLA may read all of it."""
     return 8192 if device.platform == "cpu" and library.wanted() and not watched else 512
 
 
-def chunk_size(sequences: int, share: float) -> int:
+def chunk_size(sequences: int, share: float, device: Any = None) -> int:
     """How many tokens of each prompt to read at once, where a matrix meets this `share` of the tokens."""
-    return min(int(_CHUNK_ROWS / share), max(_MOST_CHUNK_ROWS // sequences, 16))
+    rows, most = _CPU_CHUNK if (device or jax.local_devices()[0]).platform == "cpu" else _ACCELERATOR_CHUNK
+    return min(int(rows / share), max(most // sequences, 16))
 
 
 def most_at_once(window: int, capacity: int) -> int | None:
@@ -109,7 +111,7 @@ def cached_attention(
 def _lowered(
     target: Target, sinks: Array, *operands: Array, how: Settings, interleaved: bool, native: bool
 ) -> Sequence[Array]:
-    if native and target.platform == "cpu" and not target.partitioned:
+    if native and target.platform == "cpu" and target.takes_kernels:
         numbers: Any = {"scale": how.scale, "window": how.window, "softcap": how.softcap}
         return calls.attend(*operands, sinks, interleaved=interleaved, **numbers)
     if operands[0].size == 0:
@@ -123,8 +125,8 @@ def _in_blocks(
 ) -> Array:
     (length, _, dim), (groups, slots, _) = q.shape[-3:], cache.values.shape[-3:]
     side = blocked.block_side(q, how.window, platform)
-    # Few queries take more keys at once, so that an accelerator's decode step has no loop to wait for.
-    size = blocked.block_length(slots, side if platform == "cpu" else side * max(side // length, 1))
+    # A loop whose length depends on the data would make an accelerator's decode step wait for the host.
+    size = slots if length == 1 and platform != "cpu" else blocked.block_length(slots, side)
 
     def read(block: Any) -> tuple[Scaled, Scaled, Array]:
         first = jnp.minimum(block * size, slots - size)  # The last block overlaps the one before it.

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from tljax.ops._arrays import widen, with_rank
-from tljax.ops.attention_kernels.halves import Scaled, gain, narrow
 from tljax.ops.attention_kernels.scores import (
     Settings,
     by_group,
@@ -21,16 +20,37 @@ from tljax.ops.attention_kernels.scores import (
     join_sinks,
     visible,
 )
+from tljax.ops.half import narrowed
 
 # The scores in a block of all heads, and its shortest side. A CPU wants them in its cache, and an
 # accelerator wants enough work to hide the loop.
 _CPU_BLOCK, _ACCELERATOR_BLOCK = (1 << 19, 128), (1 << 25, 256)
 _LONGEST_SIDE, _TILE = 2048, 128
 
+
+class Scaled(NamedTuple):
+    """An operand of the products, which stands for `values * unit`."""
+
+    values: Array
+    unit: Any
+
+
 # For a block's index: its keys, its values and their positions.
 Read = Callable[[Any], tuple[Scaled, Scaled, Array]]
 # For the positions of a block of queries: the first block of keys in sight, and the one after the last.
 Sight = Callable[[Array], tuple[Any, Any]]
+
+
+def narrow(x: Array, half: Any) -> Scaled:
+    """In the type `half`, or else in at least float32. In float16, a group's heads share a power of two."""
+    group: Any = (-3, -2, -1)
+    values, unit = narrowed(x, half, group) if half else (widen(x), None)
+    return Scaled(values, 1.0 if unit is None else unit)
+
+
+def _gain(half: Any) -> float:
+    """The bound on scaled values, and so the factor for weights between 0 and 1."""
+    return 2.0**15 if half == jnp.float16 else 1.0
 
 
 def block_side(q: Array, window: int, platform: str) -> int:
@@ -70,7 +90,7 @@ def attend(
     """The online softmax, over keys wherever they lie. `value_shape` is the groups and a value's size."""
     (groups, width), length = value_shape, q.shape[-3]
     size = block_length(length, side)
-    queries, positions = _operand(q, groups, size, how), _padded(positions, size, -1, -1)
+    queries, positions = _operand(q, groups, size, how), padded(positions, size, -1, -1)
 
     def query_block(i: Any, results: tuple[Array, Array]) -> tuple[Array, Array]:
         own, places = _part(queries, i, size), _block(positions, i, size, -1)
@@ -80,7 +100,7 @@ def attend(
             scores, _ = _scores(own, k, places, held, how)
             peak = jnp.maximum(old_peak, scores.max(-1, keepdims=True))
             weights, decay = jnp.exp(scores - finite(peak)), jnp.exp(old_peak - finite(peak))
-            added = _mix(weights * gain(how.half), v.values, how) * (v.unit / gain(how.half))
+            added = _mix(weights * _gain(how.half), v.values, how) * (v.unit / _gain(how.half))
             return peak, total * decay + weights.sum(-1, keepdims=True), mixed * decay + added
 
         column = _zeros(own.values, size, 1)
@@ -104,11 +124,11 @@ def _gradients(
     read, sight = _sequence(k, v, how, side)
     key_unit, value_unit = (x.unit for x in read(0)[:2])
     queries, cotangents = _operand(q, groups, size, how), _operand(g, groups, size, how)
-    out, lse = (_padded(by_group(x, groups), size) for x in (out, finite(lse).swapaxes(-1, -2)[..., None]))
+    out, lse = (padded(by_group(x, groups), size) for x in (out, finite(lse).swapaxes(-1, -2)[..., None]))
     # The scores' gradients are counted in the units of g and v, where they lie below 2 * width * gain².
     expected = (widen(cotangents.values) * (out / value_unit)).sum(-1, keepdims=True)
-    shrink = 1 / (width * gain(how.half)) if how.half == jnp.float16 else 1.0
-    positions = _padded(jnp.arange(length, dtype=jnp.int32), size, -1, -1)
+    shrink = 1 / (2 * width * _gain(how.half)) if how.half == jnp.float16 else 1.0
+    positions = padded(jnp.arange(length, dtype=jnp.int32), size, -1, -1)
 
     def query_block(i: Any, gradients: tuple[Array, ...]) -> tuple[Array, ...]:
         own, places = _part(queries, i, size), _block(positions, i, size, -1)
@@ -121,7 +141,7 @@ def _gradients(
             weights = jnp.exp(jnp.minimum(scores - own_lse, 0))
             d = weights * (_products(own_g, v.values, how) - own_expected) * (slopes * shrink)
             dk = _put(dk, _block(dk, j, key_size) + _gather(d, own.values, how), j)
-            dv = _put(dv, _block(dv, j, key_size) + _gather(weights * gain(how.half), own_g, how), j)
+            dv = _put(dv, _block(dv, j, key_size) + _gather(weights * _gain(how.half), own_g, how), j)
             return dq + _mix(d, k.values, how), dk, dv
 
         dq, *others = _loop(*sight(places), key_block, (_zeros(own_g, size, dim), *gradients[1:]))
@@ -131,7 +151,7 @@ def _gradients(
     start = [_zeros(first_head, -(-keys // key_size) * key_size, columns) for columns in (dim, width)]
     dq, dk, dv = _loop(0, rows // size, query_block, (_zeros(cotangents.values, rows, dim), *start))
     unit = value_unit * (how.scale / shrink)
-    dq, dk, dv = dq * (unit * key_unit), dk * (unit * queries.unit), dv / gain(how.half)
+    dq, dk, dv = dq * (unit * key_unit), dk * (unit * queries.unit), dv / _gain(how.half)
     ends = zip((dq, dk, dv), (length, keys, keys), strict=True)
     dq, dk, dv = (by_token(x[..., :end, :] * cotangents.unit) for x, end in ends)
     return dq, dk, dv
@@ -142,7 +162,7 @@ def _sequence(k: Array, v: Array, how: Settings, side: int) -> tuple[Read, Sight
     length, groups = k.shape[-3:-1]
     size = block_length(length, side)
     keys, values = _operand(k, groups, size, how), _operand(v, groups, size, how)
-    positions = _padded(jnp.arange(length, dtype=jnp.int32), size, -1, -1)
+    positions = padded(jnp.arange(length, dtype=jnp.int32), size, -1, -1)
     blocks = len(positions) // size
 
     def read(j: Any) -> tuple[Scaled, Scaled, Array]:
@@ -187,10 +207,10 @@ def _wide(x: Array) -> Any:
 
 
 def _operand(x: Array, groups: int, size: int, how: Settings) -> Scaled:
-    return narrow(_padded(by_group(x, groups), size), how.half)
+    return narrow(padded(by_group(x, groups), size), how.half)
 
 
-def _padded(x: Array, size: int, axis: int = -2, fill: int = 0) -> Array:
+def padded(x: Array, size: int, axis: int = -2, fill: int = 0) -> Array:
     widths = [(0, 0)] * x.ndim
     widths[axis] = (0, -x.shape[axis] % size)
     return jnp.pad(x, widths, constant_values=fill)

@@ -9,9 +9,9 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from tljax.ops._arrays import is_float, with_rank
-from tljax.ops.attention_kernels.halves import rounded
+from tljax.ops._arrays import is_float, widen, with_rank
 from tljax.ops.attention_kernels.scores import Settings, by_group, by_token, capped, finite, visible
+from tljax.ops.half import rounded
 from tljax.ops.probabilities import softmax_gradient
 
 # Takes the pattern, and gives the one to use.
@@ -29,7 +29,7 @@ def forward(
     watch: Watch = None,
 ) -> tuple[Array, Array]:
     """The result, and the log-sum-exp [..., heads, queries]."""
-    q, k, v = (rounded(x, how.half) for x in (q, k, v))
+    q, k, v = (_operand(x, how) for x in (q, k, v))
     pattern, lse, _ = _pattern(q, k, sinks, mask, how)
     return _mix(watch(pattern) if watch else pattern, v, how), lse
 
@@ -38,11 +38,17 @@ def backward(
     q: Array, k: Array, v: Array, sinks: Array, g: Array, mask: Array | None = None, *, how: Settings
 ) -> tuple[Array, Array, Array, Array]:
     """The gradients of q, k, v and a float mask."""
-    q, k, v, g = (rounded(x, how.half) for x in (q, k, v, g))
+    q, k, v, g = (_operand(x, how) for x in (q, k, v, g))
     pattern, _, slopes = _pattern(q, k, sinks, mask, how)
     by_score = softmax_gradient(pattern, _products(g, v, how), -1)
     d, groups = by_score * slopes * how.scale, k.shape[-2]
     return _mix(d, k, how), _gather(d, q, groups, how), _gather(pattern, g, groups, how), by_score
+
+
+def _operand(x: Array, how: Settings) -> Array:
+    """As a 16-bit product would see it. Derivatives pass straight through the rounding."""
+    x = widen(x)
+    return x + lax.stop_gradient(rounded(x, how.half) - x) if how.half else x
 
 
 def _pattern(

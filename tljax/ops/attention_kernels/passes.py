@@ -11,7 +11,7 @@ from jax import Array
 from tljax.native import calls, library
 from tljax.ops._arrays import widen
 from tljax.ops._lowering import Target, with_lowerings
-from tljax.ops.attention_kernels import blocked, dense
+from tljax.ops.attention_kernels import blocked, dense, fused
 from tljax.ops.attention_kernels.scores import Kernel, Settings
 from tljax.ops.recomputation import always_kept, kept
 
@@ -38,12 +38,15 @@ def _wants_xla() -> bool:
 
 def _kernel(target: Target, q: Array, k: Array, v: Array, how: Settings, plain: bool) -> Kernel:
     """`plain` asks for XLA's own ops."""
-    opaque = not (plain or target.partitioned)
-    if target.platform == "cpu":
-        if opaque and not how.half and q.dtype != jnp.float64 and library.available():
-            return _Native(how)
-    elif q.dtype.itemsize == 2:  # A CPU would gain nothing by multiplying such arrays as they are.
+    # A CPU would gain nothing by multiplying 16-bit arrays as they are.
+    if target.platform != "cpu" and q.dtype.itemsize == 2:
         how = how._replace(half=how.half or q.dtype.type)
+    if target.takes_kernels and not plain:
+        # A 16-bit mode rounds as an accelerator does, the weights too, which the native kernel cannot.
+        if target.platform == "cpu" and not how.half and q.dtype != jnp.float64 and library.available():
+            return _Native(how)
+        if kernel := fused.choose(target, (q.shape, k.shape, v.shape), how):
+            return kernel
     return blocked.Blocked(how, blocked.block_side(q, how.window, target.platform))
 
 
