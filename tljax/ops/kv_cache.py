@@ -55,6 +55,19 @@ def zeros(kinds: Sequence[jax.ShapeDtypeStruct]) -> list[Array]:
     return lax.platform_dependent(cpu=lambda: calls.lazy_zeros(kinds), default=plain)
 
 
+def copy_rows(cache: KVCache, rows: Array, length: Array, into: KVCache) -> KVCache:
+    """The sequences `rows` of `cache`, written over zeros. Pages past `length` tokens stay untouched."""
+
+    def copy_page(page: Array, into: KVCache) -> KVCache:
+        def copy(old: Array, new: Array, size: int) -> Array:
+            part = lax.dynamic_slice_in_dim(old, page * size, size, 2)[rows]
+            return lax.dynamic_update_slice_in_dim(new, part, page * size, 2)
+
+        return KVCache(copy(cache.keys, into.keys, 1), copy(cache.values, into.values, PAGE))
+
+    return lax.fori_loop(0, jnp.minimum(-(-length // PAGE), cache.keys.shape[2]), copy_page, into)
+
+
 def first_capacity(device: Any, watched: bool) -> int:
     """For a cache that can grow. The native kernel reads only what is filled, and XLA may read all of it."""
     return 8192 if device.platform == "cpu" and library.wanted() and not watched else 512
