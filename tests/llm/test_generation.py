@@ -169,3 +169,21 @@ def test_a_long_text_is_encoded_in_parts_and_only_as_far_as_needed(tiny, monkeyp
         windows[:, 1:], np.reshape(whole[: len(whole) // 100 * 100], (-1, 100))[:, 1:]
     )
     assert max(lengths) < len(text) / 2
+
+
+def test_equal_prompts_are_read_once_and_answered_as_if_each_were_read(tiny, monkeypatch):
+    (model, tokenizer), prompts = tiny, ["xy" * 40, "a", "xy" * 40, "xy" * 40, "a"]
+    read, prefill = [], Decoder.prefill
+    monkeypatch.setattr(Decoder, "prefill", lambda own, ids: read.append(len(ids)) or prefill(own, ids))
+    options = {"max_tokens": 6, "seed": 1, "repeat_penalty": 1.2}
+    shared = llm.generate(model, tokenizer, prompts, **options)
+    assert shared == llm.generate(model.with_hooks({"embed": lambda x: x}), tokenizer, prompts, **options)
+    assert read == [2, 5] and len(set(shared)) == 5
+
+
+def test_nearby_batch_sizes_share_their_programs(tiny, caplog):
+    eight = llm.generate(*tiny, list("abcdefgh"), max_tokens=3)
+    with jax.log_compiles():
+        for count in (5, 6, 7):
+            assert llm.generate(*tiny, list("abcdefgh")[:count], max_tokens=3) == eight[:count]
+    assert "Compiling" not in caplog.text

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding
 
-from tljax.llm.model.cache import Cache, grown, most_at_once
+from tljax.llm.model.cache import Cache, grown, most_at_once, repeated
 from tljax.llm.model.forward import Model, advance
 from tljax.llm.model.sampling import decode_step
 from tljax.llm.model.shards import copied
@@ -56,6 +56,12 @@ class Decoder:
         with self._appending(column[:, None]):
             logits, self.cache = compiled_step(self.model, column, self.cache)
         return logits
+
+    def repeat(self, rows: Sequence[int]) -> None:
+        """Make sequence i a copy of what `rows[i]` is now. The number of sequences may change."""
+        cache = repeated(self.model.config, self.cache, self.put(np.array(rows, np.int32)), self.model.mesh)
+        self.tokens, self._is_long = [[*self.tokens[row]] for row in rows], [self._is_long[r] for r in rows]
+        self.cache, self._mark = cache, None
 
     def mark(self) -> None:
         """Make this a point that `rewind` can return to, by copying the states that tokens overwrite."""
@@ -141,6 +147,13 @@ class Decoder:
         except BaseException:
             self._start_empty(self.cache.capacity)
             raise
+
+
+def rows_for(model: Model, sequences: int) -> int:
+    """A batch size that many counts share, since each size is compiled. A CPU skips the spare rows."""
+    if model.hooks:  # A hook may hold an array with a row for each sequence.
+        return sequences
+    return 1 << (sequences - 1).bit_length() if sequences <= 16 else -(-sequences // 16) * 16
 
 
 def padded(rows: Sequence[Any], length: int) -> Any:

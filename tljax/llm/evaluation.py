@@ -7,7 +7,7 @@ import math
 import sys
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from tljax.llm.data import Columns, Example, Examples, Pair, Source, read
-from tljax.llm.decoding import DAMAGED, Decoder, padded
+from tljax.llm.decoding import DAMAGED, Decoder, padded, rows_for
 from tljax.llm.generation import generate
 from tljax.llm.model.adapter import Adapter
 from tljax.llm.model.config import Config
@@ -108,14 +108,15 @@ def evaluate(
 
 def answer_each(model: Model, tokenizer: Tokenizer, examples: Examples) -> Iterator[Answer]:
     """In the order of `examples`."""
-    for indices, rows in _batches(examples):
+    for indices in _batches(examples):
+        rows = rows_for(model, len(indices))
         items, whole = [examples[at] for at in indices], list(map(examples.has_last_answer, indices))
         wanted = [item.chosen if isinstance(item, Pair) else item for item in items]
         scores = summed_log_probs(Decoder(model, rows), wanted)
         rejected = [item.rejected for item in items if isinstance(item, Pair)]
         others = summed_log_probs(Decoder(model, rows), rejected) if rejected else None
         asked = {i: e for i, e in enumerate(wanted) if whole[i] and len(e.prompt) > tokenizer.adds_bos}
-        texts = dict(zip(asked, _greedy(model, tokenizer, list(asked.values()), rows), strict=True))
+        texts = dict(zip(asked, _greedy(model, tokenizer, list(asked.values())), strict=True))
         for i, example in enumerate(wanted):
             count = int(example.mask[1:].sum())
             preferred = others[i] < scores[i] if others and whole[i] else None
@@ -129,24 +130,20 @@ def answer_each(model: Model, tokenizer: Tokenizer, examples: Examples) -> Itera
             yield result
 
 
-def _batches(examples: Examples) -> Iterator[tuple[range, int]]:
-    """Each batch's examples and its count of rows, of which there are few, since each is compiled."""
+def _batches(examples: Examples) -> Iterator[range]:
     for first in range(0, len(examples), _BATCH_ROWS):
-        indices, rows = range(len(examples))[first : first + _BATCH_ROWS], min(_BATCH_ROWS, len(examples))
+        indices, rows = range(len(examples))[first : first + _BATCH_ROWS], _BATCH_ROWS
         sides = (side for at in indices for side in (examples[at] if examples.are_pairs else [examples[at]]))
         longest = max(len(side.tokens) for side in sides)
         while rows > 1 and rows * longest > _BATCH_TOKENS:
             rows //= 2
-        yield from ((indices[at : at + rows], rows) for at in range(0, len(indices), rows))
+        yield from (indices[at : at + rows] for at in range(0, len(indices), rows))
 
 
-def _greedy(model: Model, tokenizer: Tokenizer, examples: list[Example], rows: int) -> list[str]:
-    if not examples:
-        return []
-    # A full batch has the shape that is compiled already.
-    prompts = [example.prompt for example in examples] + [examples[0].prompt] * (rows - len(examples))
-    most = max(len(example.answer) for example in examples) + _SPARE_TOKENS
-    return generate(model, tokenizer, prompts, temp=0, repeat_penalty=1, max_tokens=most)[: len(examples)]  # type: ignore[arg-type, return-value]
+def _greedy(model: Model, tokenizer: Tokenizer, examples: list[Example]) -> list[str]:
+    prompts: Any = [example.prompt for example in examples]
+    most = max((len(example.answer) for example in examples), default=0) + _SPARE_TOKENS
+    return generate(model, tokenizer, prompts, temp=0, repeat_penalty=1, max_tokens=most, details=False)
 
 
 def perplexity(

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
 
-from tljax.llm.decoding import DAMAGED, Decoder
+from tljax.llm.decoding import DAMAGED, Decoder, rows_for
 from tljax.llm.model.adapter import Adapter
 from tljax.llm.model.config import Config
 from tljax.llm.model.forward import Model
@@ -283,7 +283,7 @@ class Chat:
             decoder.prefill([ids[len(decoder.tokens[0]) : shared_length(ids[:-1], turns)]])
             decoder.mark()
         answer = _Answer(tokenizer, self._sampling, ids, decoder.model.config.context_length, False)
-        for piece in _decode(decoder, tokenizer, [answer], self._sampling):
+        for piece in _decode(decoder, tokenizer, [answer], [0], self._sampling):
             reply["content"], self.finish_reason = answer.text, answer.reason
             if piece.text:
                 yield piece.text
@@ -351,23 +351,29 @@ def _answer(
     ]
     if not answers:
         return [], iter(())
-    return answers, _decode(Decoder(model, len(answers)), tokenizer, answers, sampling)
+    # Equal prompts are read once, unless a hook might tell them apart.
+    keys: list[Any] = [i if model.hooks else tuple(answer.prompt) for i, answer in enumerate(answers)]
+    places = {key: place for place, key in enumerate(dict.fromkeys(keys))}
+    rows = [places[key] for key in keys]
+    return answers, _decode(Decoder(model, rows_for(model, len(places))), tokenizer, answers, rows, sampling)
 
 
 def _decode(
-    decoder: Decoder, tokenizer: Tokenizer, answers: list[_Answer], sampling: Sampling
+    decoder: Decoder, tokenizer: Tokenizer, answers: list[_Answer], rows: list[int], sampling: Sampling
 ) -> Iterator[Completion]:
-    """The pieces of all answers. The decoder holds a prefix of each prompt."""
+    """The pieces of all answers. The prompt of answer i continues what the decoder holds in `rows[i]`."""
     if sampling.max_tokens == 0:
         yield Completion("", "max_tokens")
         return
-    shape, last_n = (len(answers), decoder.model.config.vocab_size), sampling.repeat_last_n
+    model, last_n = decoder.model, sampling.repeat_last_n
+    shape = rows_for(model, len(answers)), model.config.vocab_size
+    spare = shape[0] - len(answers)
     suppressed = np.isin(np.arange(shape[1]), list(tokenizer.suppressed_ids))
     penalty = float(sampling.repeat_penalty) if sampling.repeat_penalty != 1 and last_n else None
     sampler = replace(
         sampling.sampler(), suppressed=suppressed if suppressed.any() else None, penalty=penalty
     )
-    seed = np.uint32(sampling.seed) if sampling.seed != FRESH_SEED else _fresh_seed(decoder.model.mesh)
+    seed = np.uint32(sampling.seed) if sampling.seed != FRESH_SEED else _fresh_seed(model.mesh)
     sampler, seed = decoder.put(jax.tree.map(np.asarray, (sampler, seed)))
 
     def draw(logits: Array, lengths: Array) -> list[int]:
@@ -376,19 +382,19 @@ def _decode(
             recent = np.zeros(shape, bool)
             for row, ids in zip(recent, decoder.tokens, strict=True):
                 row[ids[-last_n:] if last_n > 0 else ids] = True
-        return _choose(sampler, seed, logits, lengths, recent).tolist()
+        return _choose(sampler, seed, logits, lengths, recent).tolist()[: len(answers)]
 
     samples = decoder.put((np.zeros(shape, np.float32), np.zeros(shape[0], np.int32)))
     with ThreadPoolExecutor(1) as beside:  # The sampler compiles while the layers do.
         beside.submit(draw, *samples)
-        decoder.prefill(
-            [own.prompt[len(held) : -1] for own, held in zip(answers, decoder.tokens, strict=True)]
-        )
+        prompts = {row: answer.prompt for row, answer in zip(rows, answers, strict=True)}
+        decoder.prefill([prompts.get(row, [])[len(held) : -1] for row, held in enumerate(decoder.tokens)])
+        if len(prompts) < len(answers):
+            decoder.repeat(rows + [0] * spare)
     tokens = [answer.prompt[-1] for answer in answers]
     while not all(answer.reason for answer in answers):
-        logits = decoder.step(
-            [-1 if own.reason else token for own, token in zip(answers, tokens, strict=True)]
-        )
+        column = [-1 if own.reason else token for own, token in zip(answers, tokens, strict=True)]
+        logits = decoder.step(column + [-1] * spare)
         tokens = draw(logits, decoder.cache.lengths)
         for answer, token in zip(answers, tokens, strict=True):
             if not answer.reason and token < 0:

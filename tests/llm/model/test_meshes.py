@@ -7,6 +7,7 @@ import contextlib
 import functools
 import os
 import re
+import socket
 import subprocess
 import sys
 from dataclasses import replace
@@ -21,7 +22,8 @@ import tljax as tl
 from tests.llm.architectures.seeded import stored, write_stored
 from tests.llm.tiny_models import write_tiny_model
 from tljax import llm
-from tljax.llm.model.forward import targets_of, tensors_of
+from tljax.llm.model.config import model_slots
+from tljax.llm.model.forward import fields_from, targets_of, tensors_of
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 MESHES = {
@@ -189,6 +191,11 @@ def test_text_and_figures_are_one_devices(alone, split):
     assert llm.compare(model, split, tokenizer, "the cat " * 20, 16).kl_max < 1e-5
 
 
+def test_several_answers_to_a_prompt_are_one_devices(alone, split):
+    got, expected = (llm.sample(own, TOKENS[:2], KEY, 3, n=4) for own in (split, alone[0]))
+    np.testing.assert_array_equal(got.tokens, expected.tokens)
+
+
 def test_replaced_weights_get_their_gradients(alone, split, mesh):
     name = "blk.0.ffn_down.weight"
     dense, packed = np.asarray(tl.dequantize(alone[0].layers[0]["ffn_up.weight"])), alone[0].embedding
@@ -240,19 +247,23 @@ def test_a_decode_step_gathers_no_weight_and_each_device_has_some_of_the_cache(p
 
 @pytest.mark.slow
 @pytest.mark.skipif(jax.device_count() != 4, reason="needs four devices")
-@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
-@pytest.mark.parametrize("remat", [False, True])
-def test_a_step_with_fsdp_takes_under_half_of_the_weights_on_each_device(tmp_path, kind, remat):
-    sizes = {"width": 1024, "ffn_width": 2048, "heads": 8, "kv_heads": 4, "layers": 1}
-    one = llm.load(write_tiny_model(tmp_path / "one.gguf", type="Q4_0", **sizes))[0]
-    model = jax.eval_shape(
-        lambda: replace(one, layers=one.layers * 24, config=replace(one.config, layers=24))
-    )
-    adapter = jax.eval_shape(lambda: llm.lora.init(model, KEY, rank=4))
+@pytest.mark.parametrize(("kind", "remat"), [(AUTO, False), (EXPLICIT, True)])
+def test_a_step_with_fsdp_takes_under_half_of_the_weights_on_each_device(alone, kind, remat):
+    """With SmolLM2-1.7B's sizes, in Q4_K."""
+    sizes = {"width": 2048, "ffn_width": 8192, "heads": 32, "kv_heads": 32, "head_dim": 64, "layers": 24}
+    config = replace(alone[0].config, vocab_size=49152, **sizes)
+    tensors = {
+        name: tl.QTensor.abstract("Q4_K", slot.shape) if slot.is_matrix else np.ones(slot.shape, np.float32)
+        for name, slot in model_slots(config, ()).items()
+        if slot.required
+    }
+    model = llm.Model(**fields_from(tensors, 24), config=config)
+    adapter, tokens = jax.eval_shape(lambda: llm.lora.init(model, KEY)), np.zeros((4, 32), np.int32)
     step = jax.jit(jax.grad(functools.partial(llm.lora.loss, remat=remat)))
-    used = step.lower(adapter, model.with_mesh(make_mesh("fsdp=4", kind)), TOKENS).compile().memory_analysis()
-    weights = sum(4 * leaf.size for leaf in jax.tree.leaves(model))
-    assert used.argument_size_in_bytes + used.temp_size_in_bytes + used.output_size_in_bytes < weights / 2
+    used = step.lower(adapter, model.with_mesh(make_mesh("fsdp=4", kind)), tokens).compile().memory_analysis()
+    total = used.argument_size_in_bytes + used.temp_size_in_bytes + used.output_size_in_bytes
+    print(used)
+    assert total < sum(4 * leaf.size for leaf in jax.tree.leaves(model)) / 2
 
 
 def test_bad_meshes_and_splits_are_named(path, alone):
@@ -277,3 +288,24 @@ def test_on_more_devices(devices):
         command, env=settings, cwd=Path(__file__).parents[3], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout[-4000:]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.device_count() != 2, reason="it starts its own processes")
+def test_over_two_processes(tmp_path):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    folders = [str(write_stored(tmp_path / kind, name)) for kind, name in KINDS.items()]
+    command, root = [sys.executable, "-m", "tests.llm.model.mesh_process", address], Path(__file__).parents[3]
+    with contextlib.ExitStack() as stack:
+        both = [
+            subprocess.Popen([*command, str(i), *folders], cwd=root, stdout=subprocess.PIPE, text=True)
+            for i in range(2)
+        ]
+        for process in both:
+            stack.enter_context(process)
+            stack.callback(process.kill)
+        printed = [process.communicate(timeout=600)[0].splitlines()[-1] for process in both]
+        assert [process.returncode for process in both] == [0, 0]
+    assert printed[0] == printed[1] and printed[0].startswith("a fresh seed drew")

@@ -6,6 +6,7 @@ import pytest
 
 from tests.llm.architectures.seeded import TOKENS
 from tljax import llm
+from tljax.llm.model import sampling
 from tljax.llm.model.sampling import Sampler
 
 KEY = jax.random.key(0)
@@ -88,3 +89,33 @@ def test_sampling_under_shard_map(model):
     mesh = jax.sharding.Mesh(np.array(jax.devices()), ("data",))
     split = jax.shard_map(greedy, mesh=mesh, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P("data"))
     np.testing.assert_array_equal(jax.jit(split)(model, PROMPTS).tokens, greedy(model, PROMPTS).tokens)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen35", "phi3"])
+def test_a_prompt_that_is_read_once_gives_what_its_copies_would(stored_model, name):
+    """Past a sliding layer's slots, with a recurrent state, and on both sides of LongRoPE's switch."""
+    model, prompts = stored_model(name)[0], np.stack([TOKENS[:100], np.where(np.arange(100) < 9, 7, -1)])
+    shared = llm.sample(model, prompts, KEY, 4, n=3)
+    # Traced prompts cannot be compared, so each copy is read.
+    each = jax.jit(functools.partial(llm.sample, max_tokens=4))(model, np.stack([prompts] * 3, 1), KEY)
+    np.testing.assert_array_equal(shared.tokens, each.tokens)
+    np.testing.assert_allclose(shared.log_probs, each.log_probs, atol=1e-4)
+    assert len(np.unique(shared.tokens[0], axis=0)) == 3
+
+
+def test_equal_prompts_are_read_once_unless_a_hook_may_tell_them_apart(model, monkeypatch):
+    read, advance = [], sampling.advance
+    monkeypatch.setattr(sampling, "advance", lambda *a: read.append(a[1].shape) or advance(*a))
+    prompts = PROMPTS[[1, 0, 1, 1, 0]]
+    out = llm.sample(model, prompts, KEY, 3, temp=0).tokens
+    assert read == [(2, 4), (5, 1)]
+    np.testing.assert_array_equal(
+        out, llm.sample(model, PROMPTS, KEY, 3, temp=0).tokens[np.array([1, 0, 1, 1, 0])]
+    )
+
+    signs = np.float32([1, -1]).reshape(2, 1, 1)
+    hooked = model.with_hooks({"embed": lambda x: x * signs})
+    same, flipped = llm.sample(hooked, PROMPTS[0], KEY, 3, temp=0, n=2).tokens.tolist()
+    assert same == out[1].tolist() != flipped
+    with pytest.raises(ValueError, match="n must be at least 1"):
+        llm.sample(model, PROMPTS, KEY, n=0)

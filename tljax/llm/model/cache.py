@@ -15,6 +15,7 @@ from tljax.llm.model.block import Mixer
 from tljax.llm.model.config import Config
 from tljax.llm.model.mesh import TENSOR, batch_spec, is_shared_out, locally, replicated
 from tljax.ops import kv_cache
+from tljax.ops._rule import match_varying
 
 
 @jax.tree_util.register_dataclass
@@ -87,6 +88,29 @@ def grown(config: Config, cache: Cache, capacity: int) -> Cache:
 
     types = state_types(config, cache.lengths.shape, capacity, jnp.float32)
     return replace(cache, layers=jax.tree.map(pad, cache.layers, types), capacity=capacity)
+
+
+def repeated(config: Config, cache: Cache, rows: Array, mesh: Any) -> Cache:
+    """From a cache of a list of sequences, one in which sequence i is a copy of `rows[i]`."""
+    longest = cache.lengths.max()
+    pairs = zip(config.blocks, cache.layers, strict=True)
+    layers = tuple(_repeated(block.mixer, mesh, state, rows, longest) for block, state in pairs)
+    lengths, planned = replicated(jax.tree.map(lambda x: x[rows], (cache.lengths, cache.planned)), mesh)
+    return Cache(layers, lengths, cache.capacity, planned)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _repeated(mixer: Mixer, mesh: Any, state: Any, rows: Array, longest: Array) -> Any:
+    def copy(state: Any, rows: Array, longest: Array) -> Any:
+        if not isinstance(state, kv_cache.KVCache):
+            return jax.tree.map(lambda x: x[rows], state)
+        room = kv_cache.zeros([jax.ShapeDtypeStruct((len(rows), *x.shape[1:]), x.dtype) for x in state])
+        return kv_cache.copy_rows(state, rows, longest, kv_cache.KVCache(*match_varying(*room, *state)[:2]))
+
+    if mesh is None:
+        return copy(state, rows, longest)
+    specs = state_spec(mixer, mesh, (1,)), batch_spec(mesh, rows.shape), jax.P()
+    return locally(copy, mesh, specs, state_spec(mixer, mesh, rows.shape), state, rows, longest)
 
 
 def check_cache(config: Config, cache: Cache) -> None:

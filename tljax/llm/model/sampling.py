@@ -18,7 +18,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from tljax import ops
-from tljax.llm.model.cache import Cache
+from tljax.llm.model.cache import Cache, repeated
 from tljax.llm.model.forward import Model, advance, checked_logits, on_own_mesh
 from tljax.llm.model.hooks import jit_unless_hooked
 from tljax.llm.model.mesh import replicated, split_like
@@ -127,10 +127,12 @@ def sample(
     top_p: ArrayLike = 1.0,
     min_p: ArrayLike = 0.0,
     stop_ids: Iterable[int] | Array | int = (),
+    n: int | None = None,
 ) -> Sample:
     """Continue `prompts`: ids [..., seq], with negative ones as padding, or embeddings.
 
-    It works under `jit` and `vmap`, where `max_tokens` and `top_k` must be static. `temp=0` is greedy.
+    With `n`, each prompt is read once and continued `n` times, and the results are [..., n, max_tokens].
+    It works under `jit` and `vmap`, where `max_tokens`, `top_k` and `n` must be static. `temp=0` is greedy.
     For gradients, give the tokens to `log_probs`.
     """
     inputs = checked_inputs(prompts, model.config.width)
@@ -138,6 +140,8 @@ def sample(
     shape, counts = real.shape, real.sum(-1) if isinstance(real, np.ndarray) else None
     if operator.index(max_tokens) < 0:
         raise ValueError(f"max_tokens must be at least 0, got {max_tokens}")
+    if n is not None and operator.index(n) < 1:
+        raise ValueError(f"n must be at least 1, got {n}")
     if shape[-1] == 0 or (counts is not None and not counts.all()):
         raise ValueError("a prompt is empty, so there is nothing to continue")
     longest = shape[-1] if counts is None else np.max(counts, initial=0)
@@ -150,18 +154,34 @@ def sample(
         stop_ids if isinstance(stop_ids, Array | int | np.integer) else list(stop_ids), jnp.int32
     ).ravel()
     sampler = Sampler.of(temp, top_k, top_p, min_p)
-    drawn = _sample(on_own_mesh(model, inputs), inputs, key, sampler, stops, max_tokens=int(max_tokens))
+    model, batch = on_own_mesh(model, inputs), shape[:-1] if n is None else (*shape[:-1], n)
+    # Every device draws all the tokens.
+    whole = replicated(inputs, model.mesh) if isinstance(inputs, Array) else inputs
+    distinct, rows = _shared_prompts(whole, len(shape) - 1, n, hooked=bool(model.hooks))
+    drawn = _sample(model, distinct, rows, key, sampler, stops, max_tokens=int(max_tokens))
+    drawn = drawn if rows is None else jax.tree.map(lambda x: x.reshape(*batch, max_tokens), drawn)
     return split_like(drawn, inputs, len(shape) - 1)
+
+
+def _shared_prompts(inputs: Any, batch_axes: int, n: int | None, hooked: bool) -> tuple[Any, Any]:
+    """The prompts to read, and if some serve several sequences, each sequence's prompt among them."""
+    if hooked:  # A hook may treat each sequence in its own way.
+        return inputs if n is None else jnp.repeat(jnp.expand_dims(inputs, batch_axes), n, batch_axes), None
+    flat = inputs.reshape(math.prod(inputs.shape[:batch_axes]), *inputs.shape[batch_axes:])
+    rows = np.arange(len(flat))
+    if flat.ndim == 2 and not isinstance(flat, jax.core.Tracer):
+        flat, rows = np.unique(np.asarray(flat), axis=0, return_inverse=True)
+    rows = np.repeat(rows.ravel(), n or 1).astype(np.int32)
+    return (inputs, None) if n is None and len(rows) == len(flat) else (flat, rows)
 
 
 @functools.partial(jit_unless_hooked, static=["max_tokens"])
 def _sample(
-    model: Model, inputs: Array, key: Array, sampler: Sampler, stops: Array, max_tokens: int
+    model: Model, inputs: Array, rows: Any, key: Array, sampler: Sampler, stops: Array, max_tokens: int
 ) -> Sample:
-    inputs, sampler = replicated((inputs, sampler), model.mesh)  # Every device draws all the tokens.
-    real = jnp.asarray(real_tokens(inputs))
+    real, sampler = jnp.asarray(real_tokens(inputs)), replicated(sampler, model.mesh)
     *batch, seq = real.shape
-    shape = (*batch, max_tokens)
+    shape = (*(batch if rows is None else rows.shape), max_tokens)
     out = Sample(jnp.full(shape, -1, jnp.int32), jnp.zeros(shape, jnp.float32), jnp.zeros(shape, bool))
     if max_tokens == 0:
         return out
@@ -189,5 +209,7 @@ def _sample(
     # A traced prompt that is all padding has no last token, and gives NaN.
     last = jnp.where(real.any(-1), seq - 1 - real[..., ::-1].argmax(-1), seq)[..., None, None]
     logits = checked_logits(model, jnp.take_along_axis(hidden, last, -2, mode="fill")[..., 0, :], cache)
-    running, *_ = match_varying(jnp.ones(batch, bool), logits)
+    if rows is not None:
+        logits, cache = replicated(logits, model.mesh)[rows], repeated(model.config, cache, rows, model.mesh)
+    running, *_ = match_varying(jnp.ones(shape[:-1], bool), logits)
     return lax.while_loop(unfinished, decode, emit(0, running, out, logits, cache))[2]
