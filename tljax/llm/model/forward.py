@@ -19,11 +19,11 @@ from jax.typing import ArrayLike
 from tljax import ops
 from tljax.llm.model.adapter import Adapter, Targets, check_adapter
 from tljax.llm.model.block import Block, Slot
-from tljax.llm.model.cache import Cache, check_cache, empty_cache, most_at_once, state_spec
+from tljax.llm.model.cache import Cache, check_cache, empty_cache, most_at_once
 from tljax.llm.model.config import Config, by_layer, model_slots, targets_among
 from tljax.llm.model.context import Context, Updates, Weights
 from tljax.llm.model.hooks import Hook, Hooks, jit_unless_hooked, listed, matching
-from tljax.llm.model.mesh import batch_spec, check_mesh, locally, replicated, split_like
+from tljax.llm.model.mesh import check_mesh, replicated, split_like
 from tljax.llm.model.padding import (
     as_given,
     checked_ids,
@@ -33,8 +33,8 @@ from tljax.llm.model.padding import (
     padding_last,
     real_tokens,
 )
-from tljax.llm.model.shards import copied, gathered, placed, specs_of
-from tljax.ops._sharding import explicit_mesh
+from tljax.llm.model.partition import layer_on_mesh, on_own_mesh, rows_on_mesh
+from tljax.llm.model.shards import copied, gathered, placed
 from tljax.ops.precision import precision_of
 from tljax.ops.recomputation import checkpoint
 from tljax.quant import QTensor
@@ -61,8 +61,7 @@ def forward(
     """
     x, outer, layers, cache = embed_and_place(model, tokens, embeddings, cache, recorded, text_lengths)
     states = list(cache.layers if cache else [None] * len(layers))
-    runner = _compiled_block if outer.mesh is None else _block_on_mesh
-    run = functools.partial(runner, remat=remat, donate=donate)
+    run = functools.partial(_compiled_block, remat=remat, donate=donate)
     x, seen = run_layers(model.config.blocks, layers, x, states, run)
     named = {f"blk.{i}.{site}": value for i, own in seen.items() for site, value in own.items()}
     cache = None if cache is None else replace(cache, layers=tuple(states))
@@ -216,6 +215,8 @@ def _logits(model: "Model", x: Array) -> Array:
 
 def _compiled_block(block: Block, ctx: Context, x: Array, state: Any, *, remat: bool, donate: bool) -> Any:
     """`run_block` inside `jax.jit` and a checkpoint. Outside `jit`, each kind of layer is one program."""
+    if ctx.mesh is not None:
+        return layer_on_mesh(_checkpointed, block, ctx, x, state, remat, donate)
     # A hook may hold traced values or have effects, so a layer with one is left to the caller's `jit`.
     run = _checkpointed if ctx.hooks else _in_place if donate else _copying
     return run(block, ctx, x, state, remat)
@@ -241,54 +242,11 @@ _copying = jax.jit(_checkpointed, static_argnums=(0, 4))
 _in_place = jax.jit(_checkpointed, static_argnums=(0, 4), donate_argnames="state")
 
 
-def _block_on_mesh(block: Block, ctx: Context, x: Array, state: Any, *, remat: bool, donate: bool) -> Any:
-    """Hooks run outside the layer's `shard_map`, where they see all rows and may close over any array.
-
-    So the layer runs up to each hooked site to get its value, and then takes the hook's result as an input.
-    """
-    inner = replace(ctx, hooks={})
-    for site in filter(ctx.hooks.__contains__, block.sites):
-        value = _site_on_devices(block, replace(inner, recorded=frozenset([site])), x, state, remat)[site]
-        inner = replace(inner, hooked=inner.hooked | {site: ctx.through_hooks(site, value)})
-    return (_in_place_on_devices if donate else _copying_on_devices)(block, inner, x, state, remat)
-
-
-def _on_devices(block: Block, ctx: Context, x: Array, state: Any, remat: bool) -> Any:
-    """The checkpoint is inside, so the backward pass gathers the weights again and none is kept."""
-    rows = batch_spec(ctx.mesh, x.shape[:-2])
-    by_state = state_spec(block.mixer, ctx.mesh, x.shape[:-2], cached=ctx.capacity is not None)
-    by_rotation = rows if ctx.rotation and ctx.rotation[0].ndim == x.ndim else jax.P()
-    others: Any = {"updates": jax.P(), "shared": by_state, "rotation": by_rotation}
-    specs = replace(jax.tree.map(lambda _: rows, ctx), weights=specs_of(ctx.weights), **others)
-    layer = functools.partial(_checkpointed, block, remat=remat)
-    return locally(layer, ctx.mesh, (specs, rows, by_state), (rows, by_state, rows), ctx, x, state)
-
-
-_copying_on_devices = jax.jit(_on_devices, static_argnums=(0, 4))
-_in_place_on_devices = jax.jit(_on_devices, static_argnums=(0, 4), donate_argnames="state")
-_site_on_devices = jax.jit(lambda *arguments: _on_devices(*arguments)[2], static_argnums=(0, 4))
-
-
 def by_rows(function: Callable[..., Any], model: "Model", batch_axes: int, *arrays: Array) -> Any:
     """`function(model, *arrays)`, where on a mesh each device takes some rows. It may use no layer."""
     if model.mesh is None:
         return function(model, *arrays)
-    return _by_rows(function, batch_axes, without_layers(model), *arrays)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _by_rows(function: Callable[..., Any], batch_axes: int, model: "Model", *arrays: Array) -> Any:
-    rows = batch_spec(model.mesh, arrays[0].shape[:batch_axes])
-    return locally(function, model.mesh, (specs_of(model), *[rows] * len(arrays)), rows, model, *arrays)
-
-
-def on_own_mesh(model: "Model", *inputs: Any) -> "Model":
-    """With the mesh to run on: none inside the caller's `shard_map`, and if it has none the inputs' own."""
-    if jax.sharding.get_abstract_mesh().manual_axes:
-        return model if model.mesh is None else replace(model, mesh=None)
-    if model.mesh is None and (mesh := explicit_mesh(inputs, model.embedding)) is not None:
-        return replace(model, mesh=mesh)
-    return model
+    return rows_on_mesh(function, batch_axes, without_layers(model), *arrays)
 
 
 def advance(model: "Model", inputs: Array, cache: Cache, donate: bool = False) -> tuple[Array, Cache]:

@@ -1,8 +1,4 @@
-"""Running part of a model on every device of a mesh, each with its own rows of the batch.
-
-A layer runs inside one `shard_map`, so the ops and kernels see plain local arrays. Between layers, and in
-hooks, arrays are whole as far as the program can tell. shards.py has what happens to the weights.
-"""
+"""A model's mesh: its axes, how a batch is split over them, and moving activations between devices."""
 
 from collections.abc import Callable
 from typing import Any

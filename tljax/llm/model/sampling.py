@@ -19,10 +19,11 @@ from jax.typing import ArrayLike
 
 from tljax import ops
 from tljax.llm.model.cache import Cache, repeated
-from tljax.llm.model.forward import Model, advance, checked_logits, on_own_mesh
+from tljax.llm.model.forward import Model, advance, checked_logits
 from tljax.llm.model.hooks import jit_unless_hooked
 from tljax.llm.model.mesh import replicated, split_like
 from tljax.llm.model.padding import checked_inputs, real_tokens
+from tljax.llm.model.partition import on_own_mesh
 from tljax.ops._arrays import with_rank
 from tljax.ops._rule import match_varying
 

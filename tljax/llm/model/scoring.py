@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from tljax.llm.model.forward import Model, by_rows, forward, head, on_own_mesh
+from tljax.llm.model.forward import Model, by_rows, forward, head
 from tljax.llm.model.mesh import batch_spec, split_like, typed
 from tljax.llm.model.padding import checked_ids
+from tljax.llm.model.partition import on_own_mesh
 from tljax.llm.model.shards import gathered
 from tljax.ops.label_scores import label_log_probs
 from tljax.ops.norms import rms_norm_by_row
@@ -59,7 +60,7 @@ def next_token_scores(model: Model, tokens: Array, labels: Array, remat: bool) -
 
 def label_scores(model: Model, hidden: Array, labels: Array) -> Array:
     """The log-probability of each label [...], from the last layer's output [..., width]."""
-    scores = by_rows(_label_scores, on_own_mesh(model, hidden), labels.ndim, hidden, labels)
+    scores = by_rows(_label_scores(model, hidden), labels.ndim, hidden, labels)
     return split_like(scores, labels, labels.ndim)
 
 
