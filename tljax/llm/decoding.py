@@ -113,9 +113,8 @@ class Decoder:
 
     def _chunks(self, tokens: Sequence[Sequence[int]]) -> Iterator[Array]:
         config, hidden = self.model.config, None
-        size = kv_cache.chunk_size(
-            len(tokens), config.experts.used / config.experts.count if config.experts else 1
-        )
+        share = config.experts.used / config.experts.count if config.experts else 1
+        size = kv_cache.chunk_size(len(tokens), share, self._device)
         size = min(size, most_at_once(config, self.cache.capacity) or size)
         for first in range(0, max(map(len, tokens)), size):
             chunk = padded([new[first : first + size] for new in tokens], size)

@@ -60,7 +60,7 @@ def next_token_scores(model: Model, tokens: Array, labels: Array, remat: bool) -
 
 def label_scores(model: Model, hidden: Array, labels: Array) -> Array:
     """The log-probability of each label [...], from the last layer's output [..., width]."""
-    scores = by_rows(_label_scores(model, hidden), labels.ndim, hidden, labels)
+    scores = by_rows(_label_scores, on_own_mesh(model, hidden), labels.ndim, hidden, labels)
     return split_like(scores, labels, labels.ndim)
 
 
