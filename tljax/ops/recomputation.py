@@ -1,16 +1,18 @@
 """Trading arithmetic for memory in the backward pass."""
 
-import operator
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
 from tljax.ops._lowering import with_cpu_lowering
+from tljax.ops._ordering import after
 from tljax.ops._rule import match_varying
+from tljax.ops.half import Narrowed, narrowed
 
 _KEPT, _ALWAYS_KEPT = "matmul output", "always kept"
 
@@ -31,7 +33,8 @@ def checkpoint(
     """`jax.checkpoint` for a layer, whose first result is [..., seq, width]. Gives it with its arguments.
 
     A gradient keeps only the arguments and, with `keep_matmuls`, what is marked as `kept`. `closes_over`
-    says that the function may hold traced values of its own, which then become arguments.
+    says that the function may hold traced values of its own, which then become arguments. Without
+    `keep_matmuls`, the layer's input is kept in the 16-bit type `half`, if there is one.
     """
     if closes_over:
         function, held = jax.closure_convert(function, *arguments)
@@ -39,13 +42,37 @@ def checkpoint(
     policy = jax.checkpoint_policies.save_only_these_names(_ALWAYS_KEPT, *[_KEPT] * keep_matmuls)
     leaves, structure = jax.tree.flatten(arguments)
     arguments = jax.tree.unflatten(structure, match_varying(*leaves))
-    return _in_order, (jax.checkpoint(function, policy=policy), *arguments)
+    in_order = functools.partial(
+        _in_order, jax.checkpoint(function, policy=policy), None if keep_matmuls else half
+    )
+    return in_order, arguments
 
 
-def _backward(_: Callable[..., Any], pull_back: Any, cotangents: Any) -> Any:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _in_order(function: Callable[..., Any], half: Any, *arguments: Any) -> Any:
+    return function(*arguments)
+
+
+def _forward(function: Callable[..., Any], half: Any, *arguments: Any) -> Any:
+    results, pull_back = jax.vjp(function, *arguments)
+    if not half:
+        return results, pull_back
+    stream = results[0]
+
+    def stored(saved: Any) -> Any:
+        is_stream = (saved.shape, saved.dtype) == (stream.shape, jnp.float32)
+        # The barrier keeps XLA from narrowing only where the copy is read.
+        return lax.optimization_barrier(narrowed(saved, half)) if is_stream else saved
+
+    return results, jax.tree.map(stored, pull_back)
+
+
+def _backward(_function: Callable[..., Any], _half: Any, pull_back: Any, cotangents: Any) -> Any:
     lost = jnp.isnan(cotangents[0][..., 0])
 
     def delayed(saved: Any) -> Any:
+        if isinstance(saved, Narrowed):
+            return after(saved, cotangents[0]).widened()
         if not jnp.issubdtype(saved.dtype, jnp.floating):
             return saved
         if saved.ndim == 1:  # XLA would broadcast every layer's norm weights to full size at the start.
@@ -54,7 +81,7 @@ def _backward(_: Callable[..., Any], pull_back: Any, cotangents: Any) -> Any:
             return _after(saved, lost)[0]
         return saved
 
-    return jax.tree.map(delayed, pull_back)(cotangents)
+    return jax.tree.map(delayed, pull_back, is_leaf=lambda saved: isinstance(saved, Narrowed))(cotangents)
 
 
 def _after_on_cpu(saved: Array, lost: Array) -> Sequence[Array]:
@@ -66,5 +93,4 @@ def _after_on_cpu(saved: Array, lost: Array) -> Sequence[Array]:
 
 
 _after = with_cpu_lowering("after_gradient", lambda saved, _: [saved], _after_on_cpu, (0,), native=False)
-_in_order: Any = jax.custom_vjp(operator.call, nondiff_argnums=(0,))
-_in_order.defvjp(jax.vjp, _backward)
+_in_order.defvjp(_forward, _backward)

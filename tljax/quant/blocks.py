@@ -52,7 +52,8 @@ def _six_bit_scales(block: Array) -> tuple[Array, Array]:
     low_scales, low_mins, rest = block[..., 4:8], block[..., 8:12], block[..., 12:16]
     scales = jnp.concatenate([low_scales & 63, (rest & 15) | (low_scales >> 6 << 4)], -1)
     mins = jnp.concatenate([low_mins & 63, (rest >> 4) | (low_mins >> 6 << 4)], -1)
-    return _half(block, 0) * scales, _half(block, 2) * mins
+    halves = _floats(_runs(block[..., :4], 2), jnp.float16)  # On a GPU each bitcast is a kernel.
+    return halves[..., 0, :] * scales, halves[..., 1, :] * mins
 
 
 def f32(block: Array) -> Array:

@@ -19,6 +19,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from tljax.ops._lowering import lower_locally
+from tljax.ops.half import held
 from tljax.ops.precision import Precision
 from tljax.quant import kernels
 from tljax.quant.kernels.pallas import MOST_ROWS
@@ -144,7 +145,7 @@ def _compute(
     elif chosen:
         results = module.experts_forward(rows, chosen[0].reshape(len(rows), -1), weights, specs, precision)
     elif transposed:
-        results = [module.backward(rows, *weights, *specs, precision)]
+        results = [held(module.backward(rows, *weights, *specs, precision), precision.half)]
     else:
         results = module.forward(rows, weights, specs, precision)
     return [result.reshape(shape).astype(x.dtype) for result, shape in zip(results, shapes, strict=True)]

@@ -168,5 +168,4 @@ def _decode(tiles: Array, spec: Spec, x: Array) -> Array:
 def _decode_slab(tiles: Array, spec: Spec, i: Array, step: int) -> tuple[Array, Array]:
     """Slab i's first row and its dense rows. A short last slab overlaps the one before."""
     start = jnp.minimum(i * step, len(tiles) - step)
-    words = layout.to_rows(lax.dynamic_slice_in_dim(tiles, start, step))
-    return start * layout.TILE_ROWS, spec.decode_rows(words)
+    return start * layout.TILE_ROWS, _decode(lax.dynamic_slice_in_dim(tiles, start, step), spec, i)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 # For each jax release, the compute capabilities that tests/quant/gpu has compiled for. Where Mosaic GPU
-# emits an instruction that a card lacks, LLVM ends the process, so nothing else may be tried.
+# emits an instruction that a card lacks, LLVM ends the process, so no other card may be tried.
 _FROM_TURING_ON = (75, 80, 86, 89, 90, 120)
 COMPILES = {
     (0, 10, 2): (90,),
@@ -48,9 +48,10 @@ def target(named: Any = None) -> Card:
 
 
 def capabilities(insist: bool) -> tuple[int, ...]:
-    """What this jax compiles for. With `insist`, a later release is trusted to do as the last known one."""
-    release, latest = jax.__version_info__[:3], max(COMPILES)
-    return COMPILES.get(min(release, latest) if insist else release, ())
+    """What this jax compiles for. A later patch does as a known release, and with `insist` any later one."""
+    release = jax.__version_info__[:3]
+    earlier = [known for known in COMPILES if known <= release and (insist or known[:2] == release[:2])]
+    return COMPILES[max(earlier)] if earlier else ()
 
 
 def obstacle(card: Card, insist: bool) -> str | None:
@@ -59,7 +60,7 @@ def obstacle(card: Card, insist: bool) -> str | None:
     if not known:
         releases = ", ".join(".".join(map(str, release)) for release in COMPILES)
         hint = "; TLJAX_KERNEL=pallas tries it anyway" if capabilities(insist=True) else ""
-        return f"the GPU kernel is known to compile with jax {releases}, not {jax.__version__}{hint}"
+        return f"the GPU kernel needs jax {releases} or a later patch of one, not {jax.__version__}{hint}"
     if card is not ANY_CARD and card.capability not in known:
         listed = ", ".join(f"sm_{sm}" for sm in known)
         return f"with jax {jax.__version__} the GPU kernel is known to compile for {listed}, not {card.name}"
