@@ -5,9 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 
 from benchmarks.gpu import peaks
+from benchmarks.gpu.__main__ import _outcome
+from tljax.quant.kernels.pallas import proof
 
 EXTRAS = ["filelock", "gguf", "huggingface_hub", "jinja2", "optax", "regex", "safetensors", "tqdm"]
 
@@ -23,6 +26,19 @@ def test_the_quick_run_passes_without_the_extras(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     for words in ("in the gradient", "tensor=2", "attention in bf16", "tokens/s", "0 failed, 0 skipped"):
         assert words in done.stdout
+
+
+def test_a_kernel_that_gives_way_to_xla_fails_its_row():
+    def broken(*_):
+        raise RuntimeError("no such instruction")
+
+    def check():
+        proof.passes(broken, "F16", jax.devices()[0])
+        return "error 0", True
+
+    result, passed = _outcome(check)
+    assert not passed
+    assert "no such instruction" in result
 
 
 @pytest.mark.parametrize(

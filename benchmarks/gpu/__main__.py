@@ -4,7 +4,9 @@ import argparse
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import jax
 
@@ -12,6 +14,7 @@ import tljax as tl
 from benchmarks.gpu import attention, correctness, setting, speed, training
 from benchmarks.gpu.setting import Check, Setting
 from tljax.ops.precision import default_activations
+from tljax.quant.kernels.pallas import cards
 
 # No check starts after this, so that the whole ends within ten minutes.
 _LAST_START_SECONDS = 8 * 60
@@ -46,7 +49,7 @@ def main() -> int:
 def _checks(chosen: Setting) -> Iterator[Check]:
     """In order of worth, since the last may be skipped for lack of time."""
     if chosen.card:
-        yield "kernel", lambda: (tl.kernel_name(), tl.kernel_name() != "xla")
+        yield "kernel", lambda: _kernel(chosen.card)
     yield from training.error_checks(chosen)
     yield from correctness.half_checks(chosen)
     yield from attention.checks(chosen)
@@ -57,16 +60,19 @@ def _checks(chosen: Setting) -> Iterator[Check]:
         yield from speed.checks(chosen)
 
 
+def _kernel(card: Any) -> tuple[str, bool]:
+    name = tl.kernel_name()
+    obstacle = cards.obstacle(card, insist=False) or "TLJAX_KERNEL asks for it"
+    return (name, True) if name != "xla" else (f"xla, because {obstacle}", False)
+
+
 def _run(chosen: Setting, checks: Iterable[Check]) -> int:
     start, statuses = time.monotonic(), []
     print(f"| Check on {chosen.name}, jax {jax.__version__} | Result | Status |\n|---|---|---|")
     for title, check in checks:
         result, status = "out of time", "skipped"
         if jax.default_backend() == "cpu" or time.monotonic() - start < _LAST_START_SECONDS:
-            try:
-                result, passed = check()
-            except Exception as error:  # One fault must not hide the rest of a run that is hard to come by.
-                result, passed = " ".join(f"{type(error).__name__}: {error}".split())[:300], False
+            result, passed = _outcome(check)
             status = "ok" if passed else "FAILED"
         statuses.append(status)
         print(f"| {title} | {result} | {status} |", flush=True)
@@ -74,6 +80,18 @@ def _run(chosen: Setting, checks: Iterable[Check]) -> int:
     failed = "FAILED" in statuses
     print(f"| all | {counts}, in {time.monotonic() - start:.0f} s | {'FAILED' if failed else 'ok'} |")
     return int(failed)
+
+
+def _outcome(check: Callable[[], tuple[str, bool]]) -> tuple[str, bool]:
+    """A kernel that fails its own check leaves XLA's right results and a warning, which counts as a fault."""
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            result, passed = check()
+    except Exception as error:  # One fault must not hide the rest of a run that is hard to come by.
+        return " ".join(f"{type(error).__name__}: {error}".split())[:300], False
+    faults = [str(warning.message) for warning in caught if "failed its check" in str(warning.message)]
+    return "; ".join([result, *faults]), passed and not faults
 
 
 if __name__ == "__main__":
