@@ -31,10 +31,10 @@ class Decoder:
     _mark: tuple[int, dict[int, Any]] | None
 
     def __init__(self, model: Model, rows: int = 1) -> None:
-        sharding = jnp.asarray(model.norm).sharding
+        sharding: Any = jnp.asarray(model.norm).sharding
         if model.mesh is None and isinstance(sharding, NamedSharding):  # The caller copied it to a mesh.
             model = replace(model, mesh=sharding.mesh)
-        self.model, self._device = model, min(sharding.addressable_devices, key=lambda device: device.id)
+        self.model, self._device = model, next(iter(sharding.addressable_devices))
         sites = {name.rpartition(".")[2] for name in model.hooks}
         self._hooks_inside_blocks = bool(sites - {"embed", "out"})
         self._is_long = [False] * rows

@@ -57,15 +57,13 @@ def split_like(values: Any, given: Any, batch_axes: int) -> Any:
     """On Explicit axes, results are split as the inputs were `given`, so one device's code still works."""
     spec = jax.P(*jax.typeof(given).sharding.spec[:batch_axes])
 
-    def split(x: Array) -> Array:
-        mesh = jax.typeof(x).sharding.mesh
-        return typed(x, x.sharding.mesh if mesh.explicit_axes and _is_concrete(x) else mesh, spec)
+    def split(x: Any) -> Array:
+        # Outside `jax.set_mesh`, only a mesh with devices will do.
+        sharding = jax.typeof(x).sharding
+        is_concrete = sharding.mesh.explicit_axes and not isinstance(x, jax.core.Tracer)
+        return typed(x, (x.sharding if is_concrete else sharding).mesh, spec)
 
     return jax.tree.map(split, values)
-
-
-def _is_concrete(x: Array) -> bool:
-    return not isinstance(x, jax.core.Tracer)
 
 
 def replicated(x: Any, mesh: Any) -> Any:

@@ -213,4 +213,4 @@ def _sample(
     if rows is not None:
         logits, cache = replicated(logits, model.mesh)[rows], repeated(model.config, cache, rows, model.mesh)
     running, *_ = match_varying(jnp.ones(shape[:-1], bool), logits)
-    return lax.while_loop(unfinished, decode, emit(0, running, out, logits, cache))[2]
+    return replicated(lax.while_loop(unfinished, decode, emit(0, running, out, logits, cache))[2], model.mesh)
