@@ -183,6 +183,44 @@ def test_split_heads_are_not_gathered(kind):
     assert errors(compiled(*split), quick_jit(both_passes(formula, **settings))(*arrays)).max() < 1e-5
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_each_device_runs_its_own_kernel_under_shard_map(check_vma, kernel):
+    mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2])
+    (arrays, settings), rows = variant_of("everything", kernel), jax.P("d")
+
+    def attend(q, k, v, sinks):
+        specs = {"in_specs": (rows, rows, rows, jax.P()), "out_specs": rows, "check_vma": check_vma}
+        local = jax.shard_map(lambda *x: tl.attention(*x[:3], sinks=x[3], **settings), mesh=mesh, **specs)
+        return local(q, k, v, sinks)
+
+    ours = quick_jit(both_passes(attend)).lower(*arrays)
+    assert ("tljax_attention" in ours.as_text()) == (kernel == "native")
+    assert errors(ours.compile()(*arrays), quick_jit(both_passes(formula, **settings))(*arrays)).max() < 1e-5
+
+
+@pytest.mark.slow
+def test_second_derivatives_pass_through_the_kernels(kernel):
+    (q, k, v, sinks, _), settings = variant_of("everything", kernel)
+
+    def second(attend):
+        def slope(k, sinks):
+            dq = jax.grad(lambda q: jnp.sin(attend(q, k, v, sinks=sinks, **settings)).sum())(q)
+            return jnp.square(dq).sum()
+
+        return quick_jit(jax.grad(slope, (0, 1)))(k, sinks)
+
+    assert errors(second(tl.attention), second(formula)).max() < 1e-4
+
+
+@pytest.mark.parametrize("empty", [{"queries": 0}, {"keys": 0}, {"batch": (0,)}, {"width": 0}])
+def test_empty_operands_give_zeros(empty):
+    q, k, v, _, g = arrays = operands(**{"queries": 2, "keys": 2} | empty)
+    results = quick_jit(both_passes(tl.attention, causal=True))(*arrays)
+    assert [x.shape for x in results] == [g.shape, q.shape, k.shape, v.shape, (4,)]
+    assert not any(np.any(x) for x in results)
+
+
 def test_an_exported_program_needs_no_library():
     q, k, v, *_ = operands(5, 5)
     exported = jax.export.export(jax.jit(tl.attention), platforms=["cpu", "cuda", "tpu"])(q, k, v)

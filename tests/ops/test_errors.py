@@ -71,6 +71,12 @@ MISTAKES = [
     ("rope", (HEADS, TABLE, TABLE, 3), ValueError, "position 3"),
     ("rope", (X, TABLE, TABLE), ValueError, "(2, 3)"),
     ("attention", (HEADS, HEADS[:, :2], HEADS[:, :2]), ValueError, "(2, 2, 4)"),
+    (
+        "attention",
+        (HEADS, HEADS, HEADS, None, True, None, 0, None, X),
+        ValueError,
+        "sinks must have shape (3,)",
+    ),
     ("attention", (HEADS, HEADS, HEADS, X), ValueError, "mask (2, 3)"),
     ("attention", (HEADS, HEADS, HEADS, np.ones(2, int)), TypeError, "int32"),
     ("dropout", (X, 1.5), ValueError, "1.5"),

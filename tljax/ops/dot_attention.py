@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import jax
@@ -23,7 +24,7 @@ from tljax.ops._arrays import (
 )
 from tljax.ops._op import op
 from tljax.ops._rule import Gradients, apply_rule
-from tljax.ops._sharding import explicit_mesh, partitioned, spec_of
+from tljax.ops._sharding import Spec, merged, sharded, spec_of
 from tljax.ops.attention_kernels import dense, passes
 from tljax.ops.attention_kernels.scores import Settings, sinks_gradient
 
@@ -58,7 +59,7 @@ class _Fixed:
 
 
 def _fixed_if_known(scale: Any, _label: str) -> Any:
-    return _Fixed(float(scale)) if type(scale) in (int, float) and 0 < scale < math.inf else scale
+    return _Fixed(float(scale)) if isinstance(scale, Real) and 0 < float(scale) < math.inf else scale
 
 
 @op("causal", "window", "softcap", scale=_fixed_if_known)
@@ -116,19 +117,22 @@ def each_sink(sinks: Array | None, q: Array) -> Array:
     return jnp.broadcast_to(jnp.asarray(-jnp.inf if sinks is None else sinks).astype(dtype), shape)
 
 
+def _result_specs(q: Array, k: Array, v: Array) -> list[Spec]:
+    batch, (queries, heads, _) = merged(*(spec_of(x)[:-3] for x in (q, k, v))), spec_of(q)[-3:]
+    return [(*batch, queries, heads, None), (*batch, heads, queries)]
+
+
 def attend(q: Array, k: Array, v: Array, sinks: Array | None, mask: Array | None, how: Settings) -> Array:
     """`attention` of checked operands of one type, in at least float32."""
-    *batch, queries, heads, _ = spec_of(q)
-    specs = jax.P(*batch, queries, heads, None), jax.P(*batch, heads, queries)
-    mesh = explicit_mesh(q, k, v, sinks, mask)
 
+    @sharded(_result_specs)
     def results(q: Array, k: Array, v: Array, sinks: Array | None, mask: Array | None) -> tuple[Array, ...]:
         if mask is None:
             return tuple(passes.forward(q, k, v, each_sink(sinks, q), how))
         return dense.forward(q, k, v, each_sink(sinks, q), mask, how=how)
 
     def forward(*operands: Array | None) -> tuple[Array, Any]:
-        out, lse = partitioned(results, mesh, specs)(*operands)
+        out, lse = results(*operands)
         return out, (*operands, out, lse)
 
     def backward(saved: Any, g: Array) -> Gradients:
