@@ -3,6 +3,7 @@
 Each card gets a process, since the compiler keeps the first card's settings, and a fault in LLVM aborts.
 """
 
+import functools
 import json
 import os
 import re
@@ -19,14 +20,14 @@ import tljax as tl
 from benchmarks.gpu import generated
 from tljax.llm import decoding
 
-# Name, multiprocessors, and KiB of shared memory for a thread block.
+# Name, multiprocessors, KiB of shared memory for a thread block, and GB of memory.
 CARDS = {
-    75: ("Tesla T4", 40, 64),
-    80: ("NVIDIA A100-SXM4-80GB", 108, 163),
-    86: ("NVIDIA A10G", 80, 99),
-    89: ("NVIDIA GeForce RTX 4090", 128, 99),
-    90: ("NVIDIA H100 80GB HBM3", 132, 227),
-    120: ("NVIDIA GeForce RTX 5090", 170, 99),
+    75: ("Tesla T4", 40, 64, 16),
+    80: ("NVIDIA A100-SXM4-80GB", 108, 163, 80),
+    86: ("NVIDIA A10G", 80, 99, 24),
+    89: ("NVIDIA GeForce RTX 4090", 128, 99, 24),
+    90: ("NVIDIA H100 80GB HBM3", 132, 227, 80),
+    120: ("NVIDIA GeForce RTX 5090", 170, 99, 32),
 }
 _END = "end of program: "
 
@@ -54,8 +55,9 @@ def spilled_bytes(ptx):
     return [int(size) for size in re.findall(r"(\d+) bytes (?:stack frame|spill)", report)]
 
 
-def _forward(type, m, n, k):
-    return tl.qmatmul, jax.ShapeDtypeStruct((m, k), np.float32), tl.QTensor.abstract(type, (n, k))
+def _forward(type, m, n, k, mode="f32"):
+    product = functools.partial(tl.qmatmul, activations=mode)
+    return product, jax.ShapeDtypeStruct((m, k), np.float32), tl.QTensor.abstract(type, (n, k))
 
 
 def _gradient(*sizes):
@@ -68,9 +70,9 @@ def _decode_step():
     return decoding.compiled_step, model, np.zeros(1, np.int32), cache
 
 
-def _experts(type, m):
+def _experts(type, m, mode="f32"):
     def loss(x, chosen, q):
-        return (tl.qmatmul(x, q, experts=chosen) ** 2).sum()
+        return (tl.qmatmul(x, q, mode, experts=chosen) ** 2).sum()
 
     x, chosen = jax.ShapeDtypeStruct((m, 1024), np.float32), np.zeros((m, 8), np.int32)
     return jax.grad(loss), x, chosen, tl.QTensor.abstract(type, (32, 512, 1024))
@@ -79,8 +81,8 @@ def _experts(type, m):
 PROGRAMS = {"forward": _forward, "gradient": _gradient, "decode step": _decode_step, "experts": _experts}
 
 
-def _absent_card(sm):
-    name, multiprocessors, shared = CARDS[sm]
+def absent_cards(sm, count=1):
+    name, multiprocessors, shared, memory = CARDS[sm]
     limits = {
         "core_count": multiprocessors,
         "fpus_per_core": 128,
@@ -97,7 +99,7 @@ def _absent_card(sm):
         "shared_memory_per_block_optin": shared << 10,
         "shared_memory_per_core": shared << 10,
         "l2_cache_size": 4 << 20,
-        "device_memory_size": 16 << 30,
+        "device_memory_size": memory * 10**9,
         "memory_bandwidth": 10**12,
     }
     extension = "feature_extension: ACCELERATED_FEATURES" * (sm >= 90)
@@ -112,11 +114,11 @@ def _absent_card(sm):
             cuda_compute_capability {{ major: {sm // 10} minor: {sm % 10} {extension} }}
         }}
     """
-    return topologies.get_topology_desc("gpu", "cuda", target_config=config, topology="1x1x1").devices
+    return topologies.get_topology_desc("gpu", "cuda", target_config=config, topology=f"1x1x{count}").devices
 
 
 def _main(sm, programs):
-    sharding = jax.NamedSharding(jax.sharding.Mesh(_absent_card(sm), ("card",)), jax.P())
+    sharding = jax.NamedSharding(jax.sharding.Mesh(absent_cards(sm), ("card",)), jax.P())
     for name, *sizes in programs:
         function, *arguments = PROGRAMS[name](*sizes)
         placed = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), arguments)

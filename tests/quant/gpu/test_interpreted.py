@@ -61,6 +61,23 @@ def test_int8_activations_agree_with_the_xla_kernel():
     assert relative_error(got, expected) < 1e-6 < 1e-3 < relative_error(got, np.asarray(x) @ w.T)
 
 
+@pytest.mark.parametrize("mode", ["bf16", "f16"])
+def test_16_bit_activations_are_rounded_as_for_many_rows(mode):
+    (q, w), x = random_weight("Q8_0", 24, 128), normal(2, 128)
+    with interpreter.interpreting():
+        got = tl.qmatmul(x * 2**20, q, mode)
+    assert relative_error(got / 2**20, np.float64(x.astype(MODES[mode].half)) @ w.T) < 1e-6
+
+
+@pytest.mark.parametrize("chosen", [[[3, -1, 0]], [[4, 5, 1], [1, 1, 2]]])
+def test_few_rows_take_all_their_experts_in_one_launch(chosen):
+    q, x, chosen = tl.quantize(normal(5, 12, 64), "Q8_0"), normal(len(chosen), 64), np.array(chosen)
+    matrices = np.concatenate([np.float64(tl.dequantize(q)), np.zeros((1, 12, 64))])[chosen]
+    with interpreter.interpreting():
+        got = tl.qmatmul(x, q, experts=chosen)
+    assert relative_error(got, np.einsum("mk,munk->mun", x, matrices)) < 1e-6
+
+
 def test_an_infinite_x_stays_in_its_own_row():
     (q, w), x = random_weight("Q8_0", 16, 224), normal(2, 224)
     x[0, 100] = np.inf
