@@ -7,6 +7,7 @@
 
 #include <numeric>
 
+#include "dots.h"
 #include "float_decoding.h"
 #include "microkernel.h"
 
@@ -17,6 +18,13 @@ namespace tljax {
 // A piece's sum of products just fits in 32 bits.
 constexpr int kPiece = 256, kGradientLevels = 4095, kWeightLevels = 2047;
 constexpr int kStripsInPiece = kPiece / kStrip;
+
+// Without VNNI the multipliers are the limit, and Winograd's inner product trades half of their work for additions:
+// w0 g0 + w1 g1 = (w0 + g1)(w1 + g0) - w0 w1 - g0 g1. Sums wrap on the way, and end exact.
+constexpr bool kWinograd = !kWideDots;
+constexpr int kShortColumns = kWinograd ? 4 : kFloatRows;
+
+INLINE Words add_shorts(Words a, Words b) { return Words(UShorts(a) + UShorts(b)); }
 
 // kPiece values as shorts. A word holds the same lane of both halves of a strip.
 struct RoundedPiece {
@@ -42,12 +50,23 @@ struct RoundedPiece {
     }
     return std::max(largest, 1e-34f) / levels;
   }
+
+  // Minus the sum of each even word times the next: what Winograd's form adds to any product with this piece.
+  INLINE uint32_t correction(int count) const {
+    if constexpr (!kWinograd) return 0;
+    Ints products{};
+    for (int s = 0; s < count; ++s) products = add_short_products(products, pairs[s], Words(Longs(pairs[s]) >> 32));
+    uint32_t sum = 0;
+    UNROLLED for (int lane = 0; lane < kLanes; lane += 2) sum -= products[lane];
+    return sum;
+  }
 };
 
 // One piece of kStrip rows of g, a row to a lane.
 struct GradientPanel {
   Words pairs[kPiece / 2][2];
   Floats scales[2];
+  Words corrections[2];
 
   void round(const Input& g, int64_t first_row, int64_t first_column) {
     const int64_t depth = std::min<int64_t>(kPiece, g.width - first_column), strips = ceil_div(depth, kStrip);
@@ -60,6 +79,7 @@ struct GradientPanel {
         if (present) std::copy_n(g[row] + first_column, present, floats);
         std::fill(floats + present, floats + strips * kStrip, 0.f);
         scales[half][lane] = rows[lane].round(values, 1, strips, kGradientLevels);
+        corrections[half][lane] = rows[lane].correction(strips);
       }
       for (int s = 0; s < strips; ++s) {
         Floats square[kLanes];
@@ -75,6 +95,7 @@ struct GradientPanel {
 struct WeightPanel {
   RoundedPiece columns[kSpan];
   float scales[kSpan];
+  uint32_t corrections[kSpan];
   // The padding keeps a column's strips from competing for one cache set.
   Strip decoded[kStripsInPiece][kSpan + 1];
 
@@ -86,7 +107,10 @@ struct WeightPanel {
         std::fill_n(reinterpret_cast<float*>(&decoded[strips - 1][j]) + real, kStrip - real, 0.f);
       }
     }
-    for (int j = 0; j < width; ++j) scales[j] = columns[j].round(&decoded[0][j], kSpan + 1, strips, kWeightLevels);
+    for (int j = 0; j < width; ++j) {
+      scales[j] = columns[j].round(&decoded[0][j], kSpan + 1, strips, kWeightLevels);
+      corrections[j] = columns[j].correction(strips);
+    }
   }
 
   // sums[r] += column first + r times g, for R columns and kHalves vectors of rows.
@@ -94,13 +118,17 @@ struct WeightPanel {
   INLINE void multiply(int first, const GradientPanel& g, int pairs, Strip* sums) const {
     Ints dots[R][kHalves] = {};
     const uint32_t* words = reinterpret_cast<const uint32_t*>(columns + first);
-    ROLLED for (int i = 0; i < pairs; ++i) {
-      Words rows[kHalves];
-      UNROLLED for (int v = 0; v < kHalves; ++v) rows[v] = g.pairs[i][v];
+    UNROLLED for (int i = 0; kWinograd && i < R * kHalves; ++i) {
+      dots[i / kHalves][i % kHalves] = Ints(g.corrections[i % kHalves] + corrections[first + i / kHalves]);
+    }
+    ROLLED for (int i = 0; i < pairs; i += 1 + kWinograd) {
+      Words rows[kHalves], next_rows[kHalves];
+      UNROLLED for (int v = 0; v < kHalves; ++v) rows[v] = g.pairs[i][v], next_rows[v] = g.pairs[i + kWinograd][v];
       UNROLLED for (int r = 0; r < R; ++r) {
-        const Words pair = splat(words[r * (kPiece / 2) + i]);
+        const Words pair = splat(words[r * (kPiece / 2) + i]), next = splat(words[r * (kPiece / 2) + i + kWinograd]);
         UNROLLED for (int v = 0; v < kHalves; ++v) {
-          dots[r][v] = add_short_products(dots[r][v], pair, rows[v]);
+          dots[r][v] = kWinograd ? add_short_products(dots[r][v], add_shorts(pair, next_rows[v]), add_shorts(next, rows[v]))
+                                 : add_short_products(dots[r][v], pair, rows[v]);
           pin(dots[r][v]);
         }
       }
@@ -114,9 +142,9 @@ struct WeightPanel {
 
   template <int kHalves>
   __attribute__((noinline)) void multiply(int width, const GradientPanel& g, int pairs, Strip* sums) const {
-    for (int j = 0; j < width; j += kFloatRows) {
-      with_constant<kFloatRows>(width - j,
-                                [&](auto r) INLINE_LAMBDA { multiply<r(), kHalves>(j, g, pairs, sums + j); });
+    for (int j = 0; j < width; j += kShortColumns) {
+      with_constant<kShortColumns>(width - j,
+                                   [&](auto r) INLINE_LAMBDA { multiply<r(), kHalves>(j, g, pairs, sums + j); });
     }
   }
 };
