@@ -24,6 +24,15 @@ SUITES = (
     "ops",
     "handles",
 )
+# Parts of those suites that take a few minutes each.
+PARTS = (
+    "models.batch",
+    "architectures.experts",
+    "lora.prompt",
+    "lora.short_steps",
+    "lora.long_steps",
+    "lora.memory_growth",
+)
 
 
 def processor() -> str:
@@ -34,16 +43,17 @@ def processor() -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES + PARTS))
     suites = parser.parse_args().suites or SUITES
-    if unknown := set(suites) - set(SUITES):
-        parser.error(f"unknown suite {unknown.pop()!r}; the suites are {', '.join(SUITES)}")
+    if unknown := set(suites) - {*SUITES, *PARTS}:
+        parser.error(f"unknown suite {unknown.pop()!r}; the suites are {', '.join(SUITES + PARTS)}")
     print(
         f"{processor()}; kernel {tljax.kernel_name()}; jax {jax.__version__}; llama.cpp of {peers.ARCHIVE}\n"
     )
     print("| Measure | tljax | Peer | Ratio | Target |\n|---|---|---|---|---|", flush=True)
     for suite in suites:
-        for row in importlib.import_module(f"benchmarks.{suite}").run():
+        module, _, part = suite.partition(".")
+        for row in getattr(importlib.import_module(f"benchmarks.{module}"), part or "run")():
             print(row, flush=True)
 
 

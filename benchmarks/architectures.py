@@ -29,20 +29,24 @@ def run() -> Iterator[Row]:
         peers.hub_model_file(GRANITE, "Q4_K_M"),
         peers.made_file("Qwen-shaped", "Q4_K_M", _write_qwen_shaped),
     )
-    yield from speeds("granite", granite)
-    yield from speeds("Qwen-shaped", qwen)
-    yield lora.long_step("Qwen-shaped", qwen)
+    yield from experts()
+    yield from speeds("Qwen-shaped", qwen, decode_target=">= 1.15")
+    yield lora.peak_with_remat("Qwen-shaped", qwen)
     yield command.perplexity("granite", granite, 8)
     yield command.perplexity("SmolLM3", peers.hub_model_file(SMOLLM3, "Q4_K_M"), 4)
 
 
-def speeds(name: str, path: Path) -> Iterator[Row]:
+def experts() -> Iterator[Row]:
+    return speeds("granite", peers.hub_model_file(GRANITE, "Q4_K_M"), decode_target=">= 1.25")
+
+
+def speeds(name: str, path: Path, decode_target: str) -> Iterator[Row]:
     decoder = Decoder(llm.load(path, "int8")[0])
     prompt_speed(decoder, 2)
     ours, peer = interleave(
         lambda: decode_speed(decoder, 64), lambda: peers.llama_speed(path, decode=64), rounds=9
     )
-    yield Row(f"{name} decode, 64 tokens", "tokens/s", ours, "llama.cpp", peer, ">= 1.15")
+    yield Row(f"{name} decode, 64 tokens", "tokens/s", ours, "llama.cpp", peer, decode_target)
     ours, peer = interleave(
         lambda: prompt_speed(decoder, 512), lambda: peers.llama_speed(path, prompt=512), rounds=3
     )

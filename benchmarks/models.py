@@ -74,7 +74,7 @@ def batch() -> Iterator[Row]:
     one = Decoder(eight.model)
     prompt_speed(one, 2)
     ours, peer = interleave(lambda: decode_speed(eight, 32), lambda: prompt_speed(one, 512), rounds=ROUNDS)
-    yield Row("1.7B decode, 8 sequences", "tokens/s", ours, "our prompt", peer, ">= 0.8")
+    yield Row("1.7B decode, 8 sequences", "tokens/s", ours, "our prompt", peer, ">= 0.85")
 
 
 def busy_core() -> Iterator[Row]:

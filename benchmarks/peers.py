@@ -68,7 +68,7 @@ def _fetch_source() -> None:
 
 
 def model_file(size: str, type: str) -> Path:
-    """SmolLM2-Instruct, "135M" or "1.7B"."""
+    """SmolLM2-Instruct, "135M", "360M" or "1.7B"."""
     return hub_model_file(f"HuggingFaceTB/SmolLM2-{size}-Instruct", type)
 
 
