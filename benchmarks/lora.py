@@ -100,7 +100,7 @@ def _peer_step(size: str, dtype: str, threads: int, tokens: int, remat: bool) ->
 
     base = _peer_model(size, dtype, threads)
     if remat:
-        base.gradient_checkpointing_enable({"use_reentrant": False})
+        base.activation_checkpointing_enable({"use_reentrant": False})
     config = peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
     # transformers recomputes only in training mode.
     model = peft.get_peft_model(base, config).train()
