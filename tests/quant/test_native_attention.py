@@ -41,6 +41,7 @@ def poisoned_cache(rows, heads, dim, window, dtype):
         (2, 2, 6, 6, "float32", True, 5, None),
         (14, 1, 80, 20, "float32", False, 0, None),
         (4, 2, 34, 34, "float16", False, 40, 1.5),
+        (4, 2, 40, 8, "bfloat16", True, 0, None),
     ],
 )
 def test_pieces_of_any_length_add_up_to_causal_attention(

@@ -89,6 +89,7 @@ struct CachedAttention {
 
   static Element narrow(float value) {
     if constexpr (std::is_same_v<Element, Half>) return to_half(value);
+    else if constexpr (std::is_same_v<Element, BFloat>) return to_bfloat(value);
     else return value;
   }
 

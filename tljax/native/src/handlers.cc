@@ -142,7 +142,7 @@ ffi::Error run_attention(Array q, const Array* k, const Array* v, Array cos, Arr
   const AttentionShape s{int64_t(starts.element_count()), size_from_end(q, 3),   size_from_end(q, 2),
                          size_from_end(values, 3),        size_from_end(q, 1),   size_from_end(cos, 1),
                          size_from_end(values, 2),        window};
-  const bool half = keys.element_type() == ffi::F16;
+  const ffi::DataType type = keys.element_type();
   const auto fits_new = [&](const Array* x) { return !x || holds(*x, s.batch, {s.length, s.kv_heads, s.dim}); };
   const bool valid = q.element_count() > 0 && s.kv_heads > 0 && s.heads % s.kv_heads == 0 && s.slots > 0 &&
                      s.slots % kPage == 0 && 2 * s.pairs <= s.dim && window >= 0 && scale > 0 && fits_new(k) &&
@@ -151,7 +151,7 @@ ffi::Error run_attention(Array q, const Array* k, const Array* v, Array cos, Arr
                      holds(cos, s.batch, {s.length, s.pairs}) && holds(sin, s.batch, {s.length, s.pairs}) &&
                      holds(keys, s.batch, {s.kv_heads, s.slots / kPage, s.dim, kPage}) &&
                      holds(values, s.batch, {s.kv_heads, s.slots, s.padded_dim()}) &&
-                     values.element_type() == keys.element_type() && (half || keys.element_type() == ffi::F32);
+                     values.element_type() == type && (type == ffi::F16 || type == ffi::BF16 || type == ffi::F32);
   if (!valid) return misfit();
   const float* sinks = nullptr;
   if (!rest.empty()) {
@@ -174,7 +174,7 @@ ffi::Error run_attention(Array q, const Array* k, const Array* v, Array cos, Arr
                              static_cast<Element*>(values.untyped_data()), out.typed_data()}
         .run();
   };
-  return in_turn([&] { half ? run(Half{}) : run(float{}); });
+  return in_turn([&] { type == ffi::F16 ? run(Half{}) : type == ffi::BF16 ? run(BFloat{}) : run(float{}); });
 }
 
 // The cache's operands are aliased to its results.

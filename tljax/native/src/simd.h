@@ -67,6 +67,23 @@ INLINE Floats byte_value(Words word, int byte) {
 INLINE Floats high_half(Words word) { return low_half(word >> 16); }
 INLINE Floats load_floats(const float* from) { return load<Floats>(from); }
 
+INLINE Floats load_floats(const BFloat* from) {
+#if defined(__AVX512BW__)
+  return Floats(Words(_mm512_cvtepu16_epi32(load<__m256i>(from))) << 16);
+#elif defined(__AVX2__)
+  return Floats(Words(_mm256_cvtepu16_epi32(load<__m128i>(from))) << 16);
+#else
+  typedef uint16_t Narrow __attribute__((vector_size(2 * kLanes)));
+  return Floats(__builtin_convertvector(load<Narrow>(from), Words) << 16);
+#endif
+}
+
+// To the nearest, and to even on a tie. A NaN is cut instead, since rounding could carry it into the sign.
+INLINE BFloat to_bfloat(float value) {
+  const uint32_t bits = load<uint32_t>(&value);
+  return BFloat(value != value ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
 #if defined(__clang__)
 #define SHUFFLE(...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else

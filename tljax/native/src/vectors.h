@@ -52,6 +52,7 @@ typedef uint64_t Longs __attribute__((vector_size(4 * kLanes)));
 typedef uint8_t Bytes __attribute__((vector_size(4 * kLanes)));
 
 using Half = uint16_t;
+enum class BFloat : uint16_t {};
 
 template <class Vector>
 INLINE Vector load(const void* from) {
