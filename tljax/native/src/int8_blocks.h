@@ -102,11 +102,13 @@ struct BlockProduct {
   }
 
   template <class Source>
-  INLINE void finish(const Source (&w)[2], Strip* __restrict sums) {
+  INLINE void finish(const Source (&w)[2], Strip* sums) {
+    const Floats d[2] = {w[0].d(), w[1].d()};
     Floats results[R][2];
     UNROLLED for (int i = 0; i < 2 * R; ++i) {
       const int r = i / 2, v = i % 2;
-      results[r][v] = fma(to_floats(totals[r][v]), w[v].d() * row(r).scale, sums[r].half[v]);
+      results[r][v] = fma(to_floats(totals[r][v]), d[v] * row(r).scale, sums[r].half[v]);
+      if constexpr (R > 1) pin(results[r][v]);
     }
     if constexpr (F::kBiased) {
       UNROLLED for (int g = 0; g < kGroups<F>; ++g) {

@@ -45,6 +45,7 @@ __attribute__((noinline)) void add_unpacked(const UnpackedBlock<F> (*w)[2], int 
     }
 #endif
     product.finish(w[b], sums);
+    forget_loads();
   }
 }
 
