@@ -30,16 +30,20 @@ struct Block {
     upcoming[0] = uintptr_t(body) + kAhead + (leaves_tile ? tile_bytes : 0);
     upcoming[1] = upcoming[0] + kBytes * kTileRows / 2;
     // Where a strip is one tile, memory comes faster in two streams: the halves of the next window. A small
-    // weight would lose more by the first window, which nothing asks for.
-    if (kLanes == 8 && kValues == kSpan && w.n * w.words >= kLargeWeight / 4) {
-      upcoming[0] = (uintptr_t(body) & -kWindow) + kWindow + uintptr_t(body) % kWindow / 2;
-      upcoming[1] = upcoming[0] + kWindow / 2;
+    // weight that threads share would lose more by the first window of each share, which nothing asks for.
+    const uintptr_t size = 4 * w.n * w.words;
+    if (kStreams == 2 && size >= (w.next ? 2 * kWindow : kLargeWeight)) {
+      const uintptr_t read = uintptr_t(body) - uintptr_t(w.tiles);
+      UNROLLED for (int i = 0; i < 2; ++i) {
+        const uintptr_t ahead = (read & -kWindow) + kWindow + (read % kWindow + i * kWindow) / 2;
+        upcoming[i] = ahead + (ahead >= size && w.next ? uintptr_t(w.next) - size : uintptr_t(w.tiles));
+      }
     }
   }
   // Asks for a later block's memory: the `part`-th of `parts` shares of it, since a burst of requests stalls.
   // The address may lie past the array, which a prefetch allows.
   INLINE void prefetch(int part, int parts) const {
-    if (kLanes == 8 && kValues == kSpan && parts == 1) return prefetch_share(0, 2), prefetch_share(1, 2);
+    if (kStreams == 2 && parts == 1) return prefetch_share(0, 2), prefetch_share(1, 2);
     prefetch_share(part, parts);
   }
   INLINE Words word(int i) const { return load<Words>(body + i * kTileRows); }
@@ -60,10 +64,11 @@ struct Block {
   // 6 KB are asked for ahead, in one stream or two.
   static constexpr int kLine = 4 * kTileRows, kAhead = kLanes == kTileRows ? 3072 : 6144;
   static constexpr int kWindow = 32 << 10, kLargeWeight = 2 << 20;
+  // Blocks smaller than Q8_0's spend more on the addresses of two streams than they gain.
+  static constexpr int kStreams = kLanes == 8 && kBytes >= 34 ? 2 : 1;
   uintptr_t upcoming[2];
 
   INLINE void prefetch_share(int part, int parts) const {
-    constexpr int kStreams = kLanes == 8 && kValues == kSpan ? 2 : 1;
     const int lines = ceil_div(kBytes, 4 * parts), first = ceil_div(kBytes, 4) * (part / kStreams) / parts;
     UNROLLED for (int i = 0; i < lines; ++i) {
       __builtin_prefetch((const void*)(upcoming[part % kStreams] + kLine * (first + i)), 0, kStreams == 2 ? 2 : 3);

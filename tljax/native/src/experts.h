@@ -30,20 +30,28 @@ class Routing {
     for (const Product& p : products) clear_unrouted(p.out), columns += p.w.n;
     if (groups_.empty()) return;
     // With few groups, as in decoding, each is cut by its weights' rows so that every thread has several tasks.
-    const int64_t parts = ceil_div(4 * Pool::get().threads, groups_.size());
-    each_alone(groups_.size() * parts, order_.size() * columns * x.width, [&](int64_t task) {
+    const int64_t threads = Pool::get().threads, parts = ceil_div(4 * threads, groups_.size());
+    const int64_t tasks = groups_.size() * parts;
+    const auto first_row = [&](const Product& p, int64_t part) {
+      return std::min(p.w.n, ceil_div(p.w.n, kCut) * part / parts * kCut);
+    };
+    const auto share = [&](const Product& p, int64_t task) {
+      const int64_t first = first_row(p, task % parts);
+      return matrix(p.w, groups_[task / parts].expert, first, first_row(p, task % parts + 1) - first);
+    };
+    each_alone(tasks, order_.size() * columns * x.width, [&](int64_t task) {
       const Group& group = groups_[task / parts];
       const Input rows = gather(x, group, used, columns);
       static thread_local std::vector<Product> own;
       own.clear();
       float* room = const_cast<float*>(rows[rows.count]);
-      const auto first_row = [&](const Product& p, int64_t part) {
-        return std::min(p.w.n, ceil_div(p.w.n, kCut) * part / parts * kCut);
-      };
+      // Threads that keep step take every `threads`-th task. A last task names itself, which fetches nothing.
+      const int64_t following = task + threads < tasks ? task + threads : task;
       for (const Product& p : products) {
-        const int64_t first = first_row(p, task % parts), n = first_row(p, task % parts + 1) - first;
-        own.push_back({p.type, matrix(p.w, group.expert, first, n), {room, rows.count, n}});
-        room += rows.count * n;
+        Weights w = share(p, task);
+        w.next = (&p == &products.back() ? share(products[0], following) : share((&p)[1], task)).tiles;
+        own.push_back({p.type, w, {room, rows.count, w.n}});
+        room += rows.count * w.n;
       }
       tljax::forward(rows, own, int8);
       for (size_t i = 0; i < own.size(); ++i) {

@@ -20,6 +20,8 @@ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 struct Weights {
   const uint32_t* tiles;
   int64_t n, k, words;
+  // Where one thread reads all of these weights, the ones that it will probably read next.
+  const uint32_t* next = nullptr;
 
   int64_t strips() const { return ceil_div(n, kStrip); }
 
