@@ -107,7 +107,8 @@ def attention(
     if not isinstance(given, _Fixed):
         q, k, v = (widen(x) for x in (q, k, v))
         q, given = q * as_scalar(given, "scale").astype(q.dtype), _Fixed(1.0)
-    how = Settings(given.value, bool(causal), window, softcap, None, jax.config.jax_default_matmul_precision)
+    precision = jax.default_matmul_precision.value  # The products are traced later, when they are lowered.
+    how = Settings(given.value, bool(causal), window, softcap, None, precision)
     return attend(q, k, v, sinks, mask, how).astype(dtype)
 
 
@@ -131,7 +132,7 @@ def attend(q: Array, k: Array, v: Array, sinks: Array | None, mask: Array | None
             return tuple(passes.forward(q, k, v, each_sink(sinks, q), how))
         return dense.forward(q, k, v, each_sink(sinks, q), mask, how=how)
 
-    def forward(*operands: Array | None) -> tuple[Array, Any]:
+    def forward(*operands: Any) -> tuple[Array, Any]:
         out, lse = results(*operands)
         return out, (*operands, out, lse)
 

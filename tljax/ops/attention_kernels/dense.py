@@ -58,7 +58,7 @@ def _pattern(
     if mask is not None:
         scores = scores + mask if is_float(mask) else jnp.where(mask, scores, -jnp.inf)
     if how.causal or how.window:
-        seen = visible(*(jnp.arange(size) for size in scores.shape[-2:]), how)
+        seen = visible(jnp.arange(q.shape[-3]), jnp.arange(k.shape[-3]), how)
         scores = jnp.where(with_rank(seen, scores.ndim), scores, -jnp.inf)
     sinks = sinks[..., None, None]
     peak = lax.stop_gradient(jnp.maximum(scores.max(-1, keepdims=True, initial=-jnp.inf), sinks))

@@ -22,7 +22,8 @@ class Splash:
 
     def applies(self, dim: int, width: int, device: Any) -> bool:
         """Mosaic has no 64-bit indices."""
-        return not jax.config.jax_enable_x64 and all(size in (64, 128, 192, 256) for size in (dim, width))
+        narrow_indices = jax.dtypes.canonicalize_dtype(int).itemsize == 4
+        return narrow_indices and all(size in (64, 128, 192, 256) for size in (dim, width))
 
     def forward(self, q: Array, k: Array, v: Array) -> Sequence[Array]:
         with jax.default_matmul_precision("default"):
@@ -34,7 +35,7 @@ class Splash:
         from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel as splash
 
         kernel, heads = self._kernel(q), map(_by_head, (q, k, v))
-        saved = *heads, None, None, _by_head(out), lax.collapse(lse, 0, 2)
+        saved: Any = (*heads, None, None, _by_head(out), lax.collapse(lse, 0, 2))
         saved += kernel.dq_mask_info, kernel.dkv_mask_info
         with jax.default_matmul_precision("default"):
             gradients: Any = splash._splash_attention_bwd(**kernel.kwargs, res=saved, do=_by_head(g))
