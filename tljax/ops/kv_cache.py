@@ -116,8 +116,7 @@ def cached_attention(
     if watch:
         mixed, *updated = _dense(*operands, how=how, interleaved=interleaved, watch=watch, capacity=capacity)
     else:
-        native = is_native(q) and cache.keys.dtype != jnp.bfloat16
-        mixed, *updated = _attend(*operands, how=how, interleaved=interleaved, native=native)
+        mixed, *updated = _attend(*operands, how=how, interleaved=interleaved, native=is_native(q))
     return mixed, KVCache(*updated) if new else None
 
 
