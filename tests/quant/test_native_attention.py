@@ -76,6 +76,21 @@ def test_pieces_of_any_length_add_up_to_causal_attention(
     assert relative_error(got[..., 0], expected[..., 0]) < limit
 
 
+def test_a_bfloat16_cache_rounds_as_numpy_does():
+    ties, beyond = (
+        [0x3F808000, 0x3F818000, 0x3F808001, 0xBF818000],
+        [0x7F7FFFFF, 0x7F800000, 0x7FFFFFFF, 0x7F800001],
+    )
+    v = np.uint32([[[ties + beyond]]]).view(np.float32)
+    x, table, cache = normal(1, 1, 1, 8), normal(1, 1, 4), poisoned_cache(1, 1, 8, 0, "bfloat16")
+    how = {"interleaved": True, "scale": 1.0, "window": 0, "softcap": None}
+    values = np.asarray(attend(x, table, table, np.int32([0]), np.int32([1]), *cache, x, v, **how)[2])
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(
+            np.float32(values[0, 0, 0, :8]), np.float32(v.ravel().astype(jnp.bfloat16))
+        )
+
+
 @pytest.mark.parametrize("softcap", [None, 2.0])
 def test_sinks_take_their_share_of_the_softmax(softcap):
     q, k, v = normal(1, 40, 4, 8), normal(1, 40, 2, 8, seed=2), normal(1, 40, 2, 8, seed=3)
