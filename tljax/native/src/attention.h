@@ -65,18 +65,23 @@ struct CachedAttention {
       std::fill(out + (b * shape.length + counts[b]) * token, out + (b + 1) * shape.length * token, 0.f);
     }
     if (longest == 0) return;
-    if (k) {
+    const int64_t rows = longest * group, step = std::clamp<int64_t>(streams * rows / Pool::get().threads, 1, kFloatRows);
+    const int64_t parts = ceil_div(rows, step);
+    if (k && parts > 1) {
       parallel_for(streams, 32 * streams * longest * shape.dim, [&](int64_t begin, int64_t end) {
         for (int64_t i = begin; i < end; ++i) append(i / shape.kv_heads, i % shape.kv_heads);
       });
     }
-    const int64_t rows = longest * group, step = std::clamp<int64_t>(streams * rows / Pool::get().threads, 1, kFloatRows);
-    const int64_t parts = ceil_div(rows, step);
     const int64_t seen = std::min(*std::max_element(starts, starts + shape.batch) + longest, shape.slots);
     parallel_for(streams * parts, 8 * streams * rows * seen * shape.dim, [&](int64_t begin, int64_t end) {
       for (int64_t task = begin; task < end; ++task) {
         const int64_t stream = task / parts, b = stream / shape.kv_heads, first = task % parts * step;
         if (first >= counts[b] * group) continue;
+        // In decoding one task reads a stream, so it writes the stream too, while the next one's page is fetched.
+        if (k && parts == 1) {
+          if (task + 1 < end) prefetch_last_page(task + 1);
+          append(b, stream % shape.kv_heads);
+        }
         with_constant<kFloatRows>(std::min(step, counts[b] * group - first),
                                   [&](auto r) { attend<r()>(b, stream % shape.kv_heads, first); });
       }
@@ -109,6 +114,13 @@ struct CachedAttention {
   // Not inlined, so that every caller rounds alike.
   __attribute__((noinline)) void rotate_query(const float* head, int64_t token, float* to) const {
     rotate(head, token, [&](int64_t i, float value) { to[i] = value; });
+  }
+
+  void prefetch_last_page(int64_t stream) const {
+    const int64_t b = stream / shape.kv_heads;
+    if (!counts[b]) return;
+    const Element* page = keys + (stream * shape.slots + wrapped(starts[b]) / kPage * kPage) * shape.dim;
+    for (int64_t i = 0; i < shape.dim * kPage; i += 64 / sizeof(Element)) __builtin_prefetch(page + i, 1);
   }
 
   void append(int64_t b, int64_t head) const {
