@@ -19,6 +19,7 @@ SUITES = (
     "arm",
     "command",
     "lora",
+    "half",
     "quantize",
     "calibration",
     "ops",
