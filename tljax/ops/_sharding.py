@@ -72,7 +72,7 @@ def sharded(rule: Callable[..., Spec | list[Spec]]) -> Callable[[Function], Func
             arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, Array)}
 
             def of_arrays(arrays: dict[int, Array]) -> Any:
-                args, kwargs = structure.unflatten(arrays.get(i, x) for i, x in enumerate(leaves))
+                args, kwargs = jax.tree.unflatten(structure, [arrays.get(i, x) for i, x in enumerate(leaves)])
                 return function(*args, **kwargs)
 
             # This checks the arguments too, so that a rule sees only valid ones.
@@ -83,7 +83,7 @@ def sharded(rule: Callable[..., Spec | list[Spec]]) -> Callable[[Function], Func
             specs = rule(**{name: result if name == "result" else given.arguments[name] for name in wanted})
             types, results = jax.tree.flatten(result)
             pairs = zip(specs if isinstance(specs, list) else [specs], types, strict=True)
-            fitted = results.unflatten(_fitted(spec, kind.shape, mesh) for spec, kind in pairs)
+            fitted = jax.tree.unflatten(results, [_fitted(spec, kind.shape, mesh) for spec, kind in pairs])
             return partitioned(of_arrays, mesh, fitted)(arrays)
 
         return cast(Function, call)
@@ -105,7 +105,8 @@ def merged(*specs: Spec) -> Spec:
 
 def reshaped(x: Array, shape: Sequence[int]) -> Spec:
     """The spec of `x` in another shape. Each split goes to the axis that covers its row-major place."""
-    sizes, axes = jax.typeof(x).sharding.mesh.shape, [()] * len(shape)
+    sizes = jax.typeof(x).sharding.mesh.shape
+    axes: list[tuple[Any, ...]] = [()] * len(shape)
     for axis, entry in enumerate(spec_of(x)):
         outer = math.prod(x.shape[:axis])
         for name in names_in(entry):
