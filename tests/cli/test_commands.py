@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from tests.llm.lora.runs import random_adapter
@@ -81,6 +82,8 @@ def test_every_command_gives_one_device_s_results_on_a_mesh(tljax, model, tmp_pa
     (data := tmp_path / "data.jsonl").write_text('{"prompt": "Hello", "completion": "the cat"}\n' * 2)
     loaded = llm.load(model)[0]
     llm.lora.save(adapter := tmp_path / "a.gguf", random_adapter(loaded), loaded)
+    llm.save_control_vector(vector := tmp_path / "v.gguf", {1: np.ones(loaded.config.width)}, loaded)
+    flags = "--lora", adapter, "--control-vector", vector, "--activations", "f32"
     commands = {
         ("generate", model, "-p", "Hello", "-n", 6): "tensor=2",
         ("generate", model, "-n", 6): "tensor=2",
@@ -91,16 +94,17 @@ def test_every_command_gives_one_device_s_results_on_a_mesh(tljax, model, tmp_pa
 
     def words(*arguments):
         monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\nWhy?\n"))
-        status, out, err = tljax(*arguments, "--lora", adapter, "--activations", "f32")
+        status, out, err = tljax(*arguments, *flags)
         assert status == 0
-        return [float(own) if re.fullmatch(r"\d+\.\d+", own) else own for own in re.split("[ ,\n]", out)], err
+        parts = re.split(r"(\d+\.\d+)", out)
+        return parts[::2], list(map(float, parts[1::2])), err
 
     for command, mesh in commands.items():
-        (expected, alone), (got, said) = words(*command), words(*command, "--mesh", mesh)
+        (text, figures, alone), (own_text, own, said) = words(*command), words(*command, "--mesh", mesh)
         assert "1 of 2 devices" in alone and f"mesh {mesh}" in said
-        assert got == pytest.approx(expected, rel=1e-3, abs=2e-4)
+        assert own_text == text and own == pytest.approx(figures, rel=1e-3, abs=2e-4)
     monkeypatch.setattr(devices, "free_memory", lambda _: os.path.getsize(model) / 2)
-    assert "mesh tensor=2" in words("bench", model, "-p", 8, "-n", 2)[1]
+    assert "mesh tensor=2" in words("bench", model, "-p", 8, "-n", 2)[2]
 
 
 def test_bench_prints_json(tljax, model):

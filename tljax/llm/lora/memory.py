@@ -54,16 +54,20 @@ class Planner:
 
     def __init__(self, trainer: Trainer, packing: Packing, options: Options, devices: Sequence[Any]) -> None:
         self.trainer, self.packing, self._options = trainer, packing, options
-        self._free = hardware.free_memory(devices)
+        self._devices, self._free = devices, hardware.free_memory(devices)
         self._weights = sum(map(_bytes_on_device, jax.tree.leaves(trainer.model)))
         self._state = _VECTORS * 4 * trainer.layout.size
-        self._room = self._free - self._weights - self._state
         self._kept = self._kept_for_each_token()
         self._peak, self._too_large = 0.0, ((), False, 0.0)
         if options.remat is not None:
             trainer.remat_above = 0 if options.remat else math.inf
         elif devices[0].platform == "cpu" or self._free == math.inf:
             trainer.remat_above = _MOST_KEPT_ON_CPU / self._kept
+
+    @property
+    def _room(self) -> float:
+        """For a program's own memory."""
+        return self._free - self._weights - self._state
 
     def fit(self, trained: Collection[int], evaluated: Collection[int]) -> bool:
         """Whether batches of these buckets can be made to fit."""
@@ -108,7 +112,7 @@ class Planner:
 
     def _shrink(self, shape: Shape, differentiate: bool, scratch: float) -> bool:
         """Makes such a batch take less, if that can be done. Memory is about proportional to its tokens."""
-        trainer, share = self.trainer, self._room / scratch if scratch < math.inf else 0.5
+        trainer, share = self.trainer, max(self._room, 0) / scratch if scratch < math.inf else 0.5
         rows, tokens = shape[0] // trainer.shards, trainer.tokens_on_device(shape)
         fewer = int(rows * share)
         may_remat = differentiate and self._options.remat is None and not trainer.remats(shape)
@@ -129,6 +133,7 @@ class Planner:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
             size = math.inf  # A TPU's compiler refuses a program that is too large.
+        self._free = hardware.free_memory(self._devices)  # The compiler keeps some memory for itself.
         return max(hardware.from_all_processes(size))
 
     def _kept_for_each_token(self) -> float:
@@ -165,7 +170,7 @@ class Planner:
         if excess < self._weights:
             parts = size_of(mesh, FSDP) * size_of(mesh, TENSOR)
             count = math.ceil(parts * self._weights / (self._weights - excess))
-            remedies.append(f"the weights split over {count} or more devices, as with `mesh` fsdp={count}")
+            remedies.append(f"the weights split over about {count} such devices, with `mesh` fsdp={count}")
         where = f"each device of the {hardware.described(mesh, ())}" if mesh else "the device"
         # Only a step that was compiled shows that a remedy is enough.
         advice = f"it {'would fit with' if shape else 'needs at least'} {', or '.join(remedies)}"

@@ -358,6 +358,7 @@ class Run:
                 raise planner.refusal()
             self._say("a step does not fit beside the weights, so they are split further")
         self._padded = planner.packing.padded
+        self._planned_for = [example for example in self.examples if packing.bucket(example) in trained]
         self._say(planner.summary(trained))
         if size < trainer.shards <= len(self.examples):
             self._say(f"a `batch_size` of {size} leaves devices idle: make it a multiple of {trainer.shards}")
@@ -444,7 +445,7 @@ class Run:
         """How the loss rose, if it did on a sample of the training data too, as overfitting never does."""
         if loss <= _DIVERGED_BY or loss <= (before := self._untrained_loss(probe)) + _DIVERGED_BY:
             return None
-        sample = self.examples[:: -(-len(self.examples) // _MOST_HELD_OUT)]
+        sample = self._planned_for[:: -(-len(self._planned_for) // _MOST_HELD_OUT)]
         then, now = self._untrained_loss(sample), self._loss(self._now.state, sample)
         if now <= then + _DIVERGED_BY:
             return None
