@@ -58,7 +58,8 @@ class Planner:
         self._weights = sum(map(_bytes_on_device, jax.tree.leaves(trainer.model)))
         self._state = _VECTORS * 4 * trainer.layout.size
         self._kept = self._kept_for_each_token()
-        self._peak, self._too_large = 0.0, ((), False, 0.0)
+        self._peak = 0.0
+        self._too_large: tuple[Shape, bool, float] = ((), False, 0.0)  # the last program that did not fit
         if options.remat is not None:
             trainer.remat_above = 0 if options.remat else math.inf
         elif devices[0].platform == "cpu" or self._free == math.inf:
