@@ -27,6 +27,11 @@ from tljax.quant.kernels import native
 from tljax.quant.matmul import qmatmul_each
 
 
+@pytest.fixture(autouse=True)
+def registered_handlers():
+    assert library.available()
+
+
 def products(x, g, q):
     """The f32 product, the int8 product, and the gradient in f32 and in int16, straight from the kernel."""
     assert native.available()
@@ -234,7 +239,6 @@ def test_narrower_instruction_sets(name):
 @pytest.mark.parametrize(("rows", "width", "rank"), [(1, 1, 1), (70, 523, 8), (5, 256, 33)])
 def test_a_low_rank_product_is_added(rows, width, rank):
     y, narrow, wide = normal(2, rows, width), normal(2, rows, rank, seed=2), normal(2, rank, width, seed=3)
-    assert library.available()
     assert relative_error(calls.add_low_rank(y, narrow, wide)[0], y + np.float64(narrow) @ wide) < 1e-6
 
 
@@ -242,6 +246,5 @@ def test_a_low_rank_product_is_added(rows, width, rank):
 def test_sums_along_rows(width):
     x, eps = normal(3, 50, width), np.full((3, 50, 1), 0.5, np.float32)
     squares = np.square(np.float64(x)).sum(-1, keepdims=True)
-    assert library.available()
     assert relative_error(calls.row_dots(x, x, eps)[0], squares) < 1e-6
     assert relative_error(calls.unit_rows(x, eps)[0], x / np.sqrt(squares / width + eps)) < 1e-6
