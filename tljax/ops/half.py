@@ -63,7 +63,7 @@ def held(y: Array, half: Any, least: int = 1 << 28) -> Array:
     return lax.optimization_barrier(narrowed(y, half)).widened()
 
 
-held.defjvp(lambda half, least, primals, tangents: (held(*primals, half, least), *tangents))
+held.defjvp(lambda half, least, primals, tangents: (held(primals[0], half, least), tangents[0]))
 
 
 def dot(a: Array, b: Array, axes: tuple[int, int]) -> Array:

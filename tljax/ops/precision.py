@@ -43,7 +43,7 @@ def precision_of(activations: str) -> Precision:
 
 def default_activations(device: Any = None) -> str:
     """float32 on a CPU, and elsewhere the 16-bit type that the device multiplies fastest."""
-    device = device or jax.config.jax_default_device or jax.local_devices()[0]
+    device = device or jax.config.jax_default_device or jax.local_devices()[0]  # type: ignore[attr-defined]
     device = jax.local_devices(backend=device)[0] if isinstance(device, str) else device
     if device.platform == "cpu":
         return "f32"

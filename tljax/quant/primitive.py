@@ -132,7 +132,9 @@ def _compute(
     shapes = _shapes(x, chosen, specs, transposed)
     if x.size == 0 or not any(map(math.prod, shapes)) or (chosen and len(weights[0]) == 0):
         return [jnp.zeros(shape, x.dtype) for shape in shapes]
-    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    # Rounded before the reshape, x is the same array as an adapter's, and XLA writes it only once.
+    rows = x.astype(jnp.bfloat16) if precision.half == jnp.bfloat16 else x
+    rows = rows.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     if precision.half:
         rows = rows.astype(jnp.float32)
     # With many rows a CPU takes the accelerators' route, so what is checked on one holds for the others.

@@ -15,7 +15,7 @@ def total(report):
 @pytest.mark.parametrize("step", steps.SHORT, ids=str)
 def test_4096_tokens_fit_in_torchtune_s_memory_with_16_bit_products(step):
     report = steps.measure(step)
-    assert total(report) <= 7.4 * 2**30
+    assert report["weights"] + report["scratch"] <= 7.4 * 2**30
     # The layers have 7.0 billion weights. Each is used three times, but for the last of a recomputed layer.
     assert report["16-bit"] > 2.7 * 6.97e9 * 4094
     assert report["wider"] == 0

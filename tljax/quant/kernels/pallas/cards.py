@@ -11,6 +11,7 @@ import jax
 _FROM_TURING_ON = (75, 80, 86, 89, 90, 120)
 COMPILES = {
     (0, 10, 2): (90,),
+    (0, 11, 1): (75,),  # Colab's T4
     (0, 11, 2): _FROM_TURING_ON,
     (0, 12, 1): _FROM_TURING_ON,
 }
