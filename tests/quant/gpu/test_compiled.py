@@ -118,4 +118,4 @@ def test_many_rows_and_their_gradient_never_hold_the_dense_weight(sm):
 def test_experts_and_their_gradient_never_hold_the_dense_stack(sm, program, fused):
     report, _ = compiled_for(sm)[program]
     assert report["kernel calls"] == fused
-    assert report["scratch bytes"] < 4 * 32 * 512 * 1024
+    assert report["scratch bytes"] < 4 * 32 * 512 * 1024 / 2

@@ -112,7 +112,8 @@ class Decoding:
         """Batched products on as many groups at a time as make a slab. The spare groups are skipped."""
         groups = sort_into_groups(chosen.ravel(), len(stack))
         count, rows = groups.choices.shape
-        most = count if rows == 1 else -(-len(stack) // 2)
+        # Fewer groups at a time leave fewer spare ones in the last batch, and most of the stack packed.
+        most = count if rows == 1 else -(-len(stack) // (4 if precision.half else 8))
         step = max(1, min(self._slab(precision) // (spec.n * spec.k), most))
         batched = jax.vmap(functools.partial(product, spec=spec, precision=precision))
 
