@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero
 
 from tljax.ops._lowering import with_cpu_lowering
 from tljax.ops._ordering import after
@@ -41,16 +42,26 @@ def checkpoint(
         arguments = (*arguments, *held)
     policy = jax.checkpoint_policies.save_only_these_names(_ALWAYS_KEPT, *[_KEPT] * keep_matmuls)
     leaves, structure = jax.tree.flatten(arguments)
-    arguments = jax.tree.unflatten(structure, match_varying(*leaves))
-    in_order = functools.partial(
-        _in_order, jax.checkpoint(function, policy=policy), None if keep_matmuls else half
-    )
-    return in_order, arguments
+    layer = jax.checkpoint(function, policy=policy)
+    in_order = jax.custom_vjp(layer)
+    in_order.defvjp(functools.partial(_forward, layer, None if keep_matmuls else half), _backward)
+    return in_order, jax.tree.unflatten(structure, _gradients_together(match_varying(*leaves)))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _in_order(function: Callable[..., Any], half: Any, *arguments: Any) -> Any:
-    return function(*arguments)
+@jax.custom_jvp
+def _gradients_together(arrays: list[Array]) -> list[Array]:
+    """The same arrays, whose gradients are all made before any is used.
+
+    Otherwise a GPU's scheduler may put off the adapters' gradients, and keep all activations for them.
+    """
+    return arrays
+
+
+@functools.partial(_gradients_together.defjvp, symbolic_zeros=True)
+def _tangents_together(primals: tuple[list[Array]], tangents: tuple[list[Any]]) -> Any:
+    moving = {i: tangent for i, tangent in enumerate(tangents[0]) if not isinstance(tangent, SymbolicZero)}
+    moving = lax.optimization_barrier(moving)
+    return primals[0], [moving.get(i, tangent) for i, tangent in enumerate(tangents[0])]
 
 
 def _forward(function: Callable[..., Any], half: Any, *arguments: Any) -> Any:
@@ -67,7 +78,7 @@ def _forward(function: Callable[..., Any], half: Any, *arguments: Any) -> Any:
     return results, jax.tree.map(stored, pull_back)
 
 
-def _backward(_function: Callable[..., Any], _half: Any, pull_back: Any, cotangents: Any) -> Any:
+def _backward(pull_back: Any, cotangents: Any) -> Any:
     lost = jnp.isnan(cotangents[0][..., 0])
 
     def delayed(saved: Any) -> Any:
@@ -93,4 +104,3 @@ def _after_on_cpu(saved: Array, lost: Array) -> Sequence[Array]:
 
 
 _after = with_cpu_lowering("after_gradient", lambda saved, _: [saved], _after_on_cpu, (0,), native=False)
-_in_order.defvjp(_forward, _backward)

@@ -37,7 +37,7 @@ class Step(NamedTuple):
 
 
 SHORT = [Step("Llama 3 8B", sm, 2, 2048) for sm in (75, 89, 90)]
-LONG = [Step("Llama 3 8B", sm, 1, 32768) for sm in (75, 89, 90)]
+LONG = [Step("Llama 3 8B", sm, 1, 32768) for sm in (89, 90)]  # A T4 has only 16 GB.
 SPLIT = Step("Qwen 2.5 32B", 89, 8, 2048, cards=8)
 
 

@@ -16,7 +16,8 @@ from tljax.llm.model.mesh import all_shares, own_share, split_like
 from tljax.llm.model.padding import along_tokens, as_given, padding_last
 from tljax.llm.model.shards import Share, gathered, shared_rows
 from tljax.ops._rows import skip_choices, skip_padding
-from tljax.ops.low_rank import add_low_rank
+from tljax.ops.linear import linear, through_experts
+from tljax.ops.low_rank import add_experts_low_rank, add_low_rank
 from tljax.ops.norms import rms_norm_by_row
 from tljax.ops.precision import precision_of
 from tljax.ops.recomputation import kept
@@ -109,11 +110,17 @@ class Context:
         products = (
             qmatmul_each(x, [*quantized.values()], self.activations, experts=experts) if quantized else []
         )
-        results = dict(zip(quantized, products, strict=True))
+        results, half = dict(zip(quantized, products, strict=True)), self.half
         for stem, w in matrices.items():
-            y = results[stem] if stem in quantized else _dense(x, w, experts)
-            for update in updates.get(stem, ()):
-                y = _updated(y, x, update, experts, self.half)
+            if stem in quantized:
+                y = results[stem]
+            else:
+                y = linear(x, w, half) if experts is None else through_experts(x, [w], experts, half)
+            for u in updates.get(stem, ()):
+                if experts is None:
+                    y = add_low_rank(y, x, u.a, u.b, u.scale, half)
+                else:
+                    y = add_experts_low_rank(y, x, u.a, u.b, u.scale, experts, half)
             results[stem] = y
         return results
 
@@ -186,18 +193,3 @@ class Context:
         if self.counts is None:
             return None
         return self.positions < (self.counts if self.starts is None else self.starts + self.counts)[..., None]
-
-
-def _dense(x: Array, w: Array, experts: Array | None) -> Array:
-    """A dense stack multiplies by every expert, since gathering would copy a matrix for each token."""
-    if experts is None:
-        return ops.matmul(x, w.T)
-    return jax.nn.one_hot(experts, len(w)) @ jnp.einsum("...k,enk->...en", x, w)
-
-
-def _updated(y: Array, x: Array, update: LowRank, experts: Array | None, half: Any) -> Array:
-    if experts is None:
-        return add_low_rank(y, x, update.a, update.b, update.scale, half)
-    narrow = _dense(x, update.a, experts) * update.scale
-    spread = jax.nn.one_hot(experts, len(update.a))[..., None] * narrow[..., None, :]
-    return y + jnp.einsum("...er,enr->...n", spread, update.b)

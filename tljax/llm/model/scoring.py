@@ -15,6 +15,7 @@ from tljax.llm.model.partition import on_own_mesh
 from tljax.llm.model.shards import gathered
 from tljax.ops.label_scores import label_log_probs
 from tljax.ops.norms import rms_norm_by_row
+from tljax.ops.precision import precision_of
 
 
 def log_probs(model: Model, tokens: ArrayLike, *, remat: bool = False) -> Array:
@@ -75,7 +76,9 @@ def _label_scores(model: Model, hidden: Array, labels: Array) -> Array:
     )
     alone = alone if model.mesh is None else gathered(alone, hidden)
     normed = rms_norm_by_row(hidden, model.norm, model.config.norm_eps)
-    return label_log_probs(jax.tree_util.Partial(head, alone), normed, labels)
+    return label_log_probs(
+        jax.tree_util.Partial(head, alone), normed, labels, precision_of(model.activations).half
+    )
 
 
 def _places(ids: Array) -> Array:
