@@ -1,15 +1,16 @@
 """A cache driven from Python. Two fixed shapes serve every length, so nothing compiles twice."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, SingleDeviceSharding
 
 from tljax.llm.model.cache import Cache, grown, most_at_once, repeated
 from tljax.llm.model.forward import Model, advance
@@ -21,6 +22,24 @@ DAMAGED = "the model gave NaN logits: its file or its adapter is damaged"
 
 compiled_step = jax.jit(decode_step, donate_argnames="cache")
 _compiled_chunk = jax.jit(advance, donate_argnames="cache")
+
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def own_devices(mesh: Any) -> Any:
+    """A context in which work goes to a model's mesh or one device, whatever the caller's `jax.set_mesh`."""
+    current = jax.sharding.get_mesh()
+    return contextlib.nullcontext() if current.empty or current == mesh else jax.set_mesh(mesh)
+
+
+def _on_own_devices(method: Method) -> Method:
+    @functools.wraps(method)
+    def call(decoder: "Decoder", *args: Any) -> Any:
+        with own_devices(decoder.model.mesh):
+            return method(decoder, *args)
+
+    return cast(Method, call)
 
 
 class Decoder:
@@ -35,6 +54,8 @@ class Decoder:
         if model.mesh is None and isinstance(sharding, NamedSharding):  # The caller copied it to a mesh.
             model = replace(model, mesh=sharding.mesh)
         self.model, self._device = model, next(iter(sharding.addressable_devices))
+        if model.mesh is None and model.updates:  # An adapter may have been trained on a mesh.
+            self.model = replace(model, updates=self.put(model.updates))
         sites = {name.rpartition(".")[2] for name in model.hooks}
         self._hooks_inside_blocks = bool(sites - {"embed", "out"})
         self._is_long = [False] * rows
@@ -57,17 +78,20 @@ class Decoder:
             logits, self.cache = compiled_step(self.model, column, self.cache)
         return logits
 
+    @_on_own_devices
     def repeat(self, rows: Sequence[int]) -> None:
         """Make sequence i a copy of what `rows[i]` is now. The number of sequences may change."""
         cache = repeated(self.model.config, self.cache, self.put(np.array(rows, np.int32)), self.model.mesh)
         self.tokens, self._is_long = [[*self.tokens[row]] for row in rows], [self._is_long[r] for r in rows]
         self.cache, self._mark = cache, None
 
+    @_on_own_devices
     def mark(self) -> None:
         """Make this a point that `rewind` can return to, by copying the states that tokens overwrite."""
         states = {i: jax.tree.map(jnp.copy, self.cache.layers[i]) for i in self.overwritten_layers()}
         self._mark = (max(map(len, self.tokens)), states)
 
+    @_on_own_devices
     def rewind(self, length: int) -> None:
         """Keep at most `length` tokens. A model that overwrites its states goes back to the mark, or to 0."""
         if length >= max(map(len, self.tokens)):
@@ -85,6 +109,7 @@ class Decoder:
         lengths = self.put(np.array(list(map(len, tokens)), np.int32))
         self.tokens, self.cache = tokens, replace(self.cache, layers=layers, lengths=lengths)
 
+    @_on_own_devices
     def make_room(self, length: int) -> None:
         config, old = self.model.config, self.cache.capacity
         if length > old:
@@ -95,10 +120,15 @@ class Decoder:
         blocks = self.model.config.blocks
         return [i for i, block in enumerate(blocks) if block.mixer.overwrites(self.cache.capacity)]
 
+    @_on_own_devices
     def put(self, values: Any) -> Any:
         """Arrays on the model's device, or on all of its devices."""
         mesh = self.model.mesh
-        return jax.device_put(values, self._device) if mesh is None else copied(values, mesh)
+        return (
+            jax.device_put(values, SingleDeviceSharding(self._device))
+            if mesh is None
+            else copied(values, mesh)
+        )
 
     def _prepare_for(self, counts: Sequence[int]) -> None:
         lengths = [len(held) + count for held, count in zip(self.tokens, counts, strict=True)]
@@ -127,6 +157,7 @@ class Decoder:
                     hidden, self.cache = advance(self.model, chunk, self.cache, donate=True)
             yield hidden
 
+    @_on_own_devices
     def _start_empty(self, capacity: int) -> None:
         self.tokens, self._mark = [[] for _ in self._is_long], None
         with jax.default_device(self._device):
@@ -140,7 +171,8 @@ class Decoder:
     def _appending(self, chunk: np.ndarray) -> Iterator[None]:
         """Ctrl-C or a failing hook can come after the old cache is donated and before the new one is kept."""
         try:
-            yield
+            with own_devices(self.model.mesh):
+                yield
             for held, new in zip(self.tokens, chunk.tolist(), strict=True):
                 held += [token for token in new if token >= 0]
         except BaseException:

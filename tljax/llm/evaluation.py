@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from tljax.llm.data import Columns, Example, Examples, Pair, Source, read
-from tljax.llm.decoding import DAMAGED, Decoder, padded, rows_for
+from tljax.llm.decoding import DAMAGED, Decoder, own_devices, padded, rows_for
 from tljax.llm.generation import generate
 from tljax.llm.model.adapter import Adapter
 from tljax.llm.model.config import Config
@@ -204,7 +204,8 @@ def summed_log_probs(decoder: Decoder, texts: Sequence[Example]) -> list[float]:
     for part, hidden in _outputs(decoder, [tokens for tokens, _ in texts] + spare):
         chunk = padded([own[part] for own in labels], hidden.shape[1])
         if (chunk >= 0).any():
-            totals += np.asarray(_label_scores(head, hidden, chunk), np.float64).sum(-1)
+            with own_devices(head.mesh):
+                totals += np.asarray(_label_scores(head, hidden, chunk), np.float64).sum(-1)
     if np.isnan(totals).any():
         raise ValueError(DAMAGED)
     return totals[: len(texts)].tolist()
@@ -275,7 +276,8 @@ def compare_states(reference: Model, model: Model, expected: np.ndarray, got: np
     for first in range(0, len(expected), ROWS):
         rows = [own[first : first + ROWS] for own in (expected, got)]
         whole = [np.pad(own, ((0, ROWS - len(own)), (0, 0))) for own in rows]
-        parts.append([np.asarray(own)[: len(rows[0])] for own in _divergence(*heads, *whole)])
+        with own_devices(model.mesh or reference.mesh):
+            parts.append([np.asarray(own)[: len(rows[0])] for own in _divergence(*heads, *whole)])
     kl, agree = map(np.concatenate, zip(*parts, strict=True))
     if np.isnan(kl).any():
         raise ValueError(DAMAGED)

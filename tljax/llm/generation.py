@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
 
-from tljax.llm.decoding import DAMAGED, Decoder, rows_for
+from tljax.llm.decoding import DAMAGED, Decoder, own_devices, rows_for
 from tljax.llm.model.adapter import Adapter
 from tljax.llm.model.config import Config
 from tljax.llm.model.forward import Model
@@ -380,13 +380,15 @@ def _decode(
         recent = None
         if penalty:
             recent = np.zeros(shape, bool)
-            for row, ids in zip(recent, decoder.tokens, strict=True):
+            for row, ids in zip(recent, decoder.tokens, strict=False):
                 row[ids[-last_n:] if last_n > 0 else ids] = True
-        return _choose(sampler, seed, logits, lengths, recent).tolist()[: len(answers)]
+        with own_devices(model.mesh):
+            return _choose(sampler, seed, logits, lengths, recent).tolist()[: len(answers)]
 
     samples = decoder.put((np.zeros(shape, np.float32), np.zeros(shape[0], np.int32)))
     with ThreadPoolExecutor(1) as beside:  # The sampler compiles while the layers do.
-        beside.submit(draw, *samples)
+        if model.mesh is None or not model.mesh.is_multi_process:  # Processes must launch in one order.
+            beside.submit(draw, *samples)
         prompts = {row: answer.prompt for row, answer in zip(rows, answers, strict=True)}
         decoder.prefill([prompts.get(row, [])[len(held) : -1] for row, held in enumerate(decoder.tokens)])
         if len(prompts) < len(answers):

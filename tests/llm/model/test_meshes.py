@@ -196,6 +196,21 @@ def test_several_answers_to_a_prompt_are_one_devices(alone, split):
     np.testing.assert_array_equal(got.tokens, expected.tokens)
 
 
+def test_one_devices_model_and_adapter_mix_with_a_mesh(alone, split, mesh):
+    (model, tokenizer), adapter = alone, trained_adapter(alone[0])
+    expected = llm.generate(model, tokenizer, "Hello", adapter=adapter, max_tokens=3)
+    with jax.set_mesh(mesh):
+        on_mesh = jax.device_put(adapter, jax.P())
+        assert llm.generate(model, tokenizer, "Hello", adapter=on_mesh, max_tokens=3) == expected
+        assert llm.compare(model, split, tokenizer, "the cat " * 20, 16).kl_max < 1e-5
+    committed = jax.device_put(adapter, jax.devices()[0])
+    along_text = jax.device_put(TOKENS[0], jax.NamedSharding(mesh, jax.P(mesh.axis_names[0])))
+    assert_close(split(along_text, committed), model(TOKENS[0], adapter))
+    other = make_mesh(f"data={jax.device_count()}")
+    with jax.set_mesh(other), pytest.raises(ValueError, match=r"but jax.set_mesh has set data="):
+        split(TOKENS)
+
+
 def test_replaced_weights_get_their_gradients(alone, split, mesh):
     name = "blk.0.ffn_down.weight"
     dense, packed = np.asarray(tl.dequantize(alone[0].layers[0]["ffn_up.weight"])), alone[0].embedding
@@ -262,7 +277,6 @@ def test_a_step_with_fsdp_takes_under_half_of_the_weights_on_each_device(alone, 
     step = jax.jit(jax.grad(functools.partial(llm.lora.loss, remat=remat)))
     used = step.lower(adapter, model.with_mesh(make_mesh("fsdp=4", kind)), tokens).compile().memory_analysis()
     total = used.argument_size_in_bytes + used.temp_size_in_bytes + used.output_size_in_bytes
-    print(used)
     assert total < sum(4 * leaf.size for leaf in jax.tree.leaves(model)) / 2
 
 

@@ -119,3 +119,9 @@ def test_equal_prompts_are_read_once_unless_a_hook_may_tell_them_apart(model, mo
     assert same == out[1].tolist() != flipped
     with pytest.raises(ValueError, match="n must be at least 1"):
         llm.sample(model, PROMPTS, KEY, n=0)
+
+
+def test_each_answer_to_a_shared_prompt_may_have_its_own_temperature(model):
+    greedy = llm.sample(model, PROMPTS, KEY, 3, temp=0).tokens
+    out = llm.sample(model, PROMPTS, KEY, 3, temp=np.float32([0, 100]), n=2).tokens
+    assert (out[:, 0] == greedy).all() and (out[:, 1] != greedy).any()

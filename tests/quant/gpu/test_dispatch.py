@@ -15,7 +15,7 @@ from tests.quant.reference import normal, random_weight, relative_error
 from tljax.ops.precision import MODES
 from tljax.quant import kernels
 from tljax.quant.kernels import pallas
-from tljax.quant.kernels.pallas import cards, tiling
+from tljax.quant.kernels.pallas import cards, proof, tiling
 from tljax.quant.kernels.pallas.decoders import DECODERS
 
 H100, F32 = "NVIDIA H100 80GB HBM3", MODES["f32"]
@@ -149,6 +149,15 @@ def test_only_what_is_known_to_compile_is_tried(monkeypatch, recwarn, release, k
     monkeypatch.setattr(jax, "__version_info__", release)
     assert kernels.for_platform("cuda", kernel, named(kind)).describe() == expected
     assert len(recwarn) == (expected == "xla")
+
+
+def test_a_card_proves_a_format_once(monkeypatch):
+    proved = []
+    monkeypatch.setattr(cards, "device_of", lambda card: "a card that proves once")
+    monkeypatch.setattr(proof, "_error", lambda *arguments: proved.append(arguments) or 0.0)
+    for n in (24, 56):
+        assert kernel_calls(lower(n=n)) == 1
+    assert len(proved) == 1
 
 
 def test_a_card_in_the_machine_speaks_for_itself(monkeypatch):

@@ -5,6 +5,7 @@ large. Or a batch's layers are computed again in the backward pass, which costs 
 """
 
 import math
+import os
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
@@ -32,6 +33,7 @@ _MOST_KEPT_ON_CPU = 1 << 30
 _FEWEST_TOKENS = 1024
 _TRIALS = 4  # compiles in the search for a length that fits
 _LENGTH_STEP = 16
+_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
 
 def abstract_model(file: ModelFile, config: Config, activations: str) -> Model:
@@ -167,6 +169,8 @@ class Planner:
         excess = scratch - self._room
         if excess < self._state and (rank := int(self._options.rank * (1 - excess / self._state))):
             remedies.append(f"a `rank` of {rank}" + " or less, or fewer `targets`" * (not shape))
+        if self._devices[0].platform == "gpu" and excess < self._free / 4 and _FRACTION not in os.environ:
+            remedies.append(f"{_FRACTION}=0.95, since JAX takes only 75% of a card")
         mesh = self.trainer.model.mesh
         if excess < self._weights:
             parts = size_of(mesh, FSDP) * size_of(mesh, TENSOR)

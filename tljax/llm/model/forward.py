@@ -22,7 +22,7 @@ from tljax.llm.model.block import Block, Slot
 from tljax.llm.model.cache import Cache, check_cache, empty_cache, most_at_once
 from tljax.llm.model.config import Config, by_layer, model_slots, targets_among
 from tljax.llm.model.context import Context, Updates, Weights
-from tljax.llm.model.hooks import Hook, Hooks, jit_unless_hooked, listed, matching
+from tljax.llm.model.hooks import Hook, Hooks, is_tracing, jit_unless_hooked, listed, matching
 from tljax.llm.model.mesh import check_mesh, replicated, split_like
 from tljax.llm.model.padding import (
     as_given,
@@ -382,6 +382,8 @@ class Model:
         if not adapter:
             return self
         check_adapter(adapter, targets_of(self))
+        if isinstance(self.mesh, Mesh) and not is_tracing():  # It may have been made on one device.
+            adapter = dict(copied(adapter, self.mesh))
         added = {name: (*self.updates.get(name, ()), update) for name, update in adapter.items()}
         return replace(self, updates={**self.updates, **added})
 

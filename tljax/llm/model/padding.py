@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from tljax.llm.model.mesh import split_like
 from tljax.ops._op import saturated
 
 
@@ -19,7 +20,8 @@ def checked_ids(tokens: ArrayLike) -> Any:
     ids = _as_array(tokens)
     if ids.ndim == 0 or not jnp.issubdtype(ids.dtype, jnp.integer):
         raise TypeError(f"tokens must be integer ids [..., seq], got {ids.dtype}{list(ids.shape)}")
-    return saturated(ids).astype(np.int32)
+    ids = saturated(ids).astype(np.int32)
+    return split_like(ids, ids, ids.ndim - 1) if isinstance(ids, Array) else ids  # Sequences stay whole.
 
 
 def checked_inputs(inputs: ArrayLike, width: int) -> Any:

@@ -21,11 +21,22 @@ Layer = Callable[..., tuple[Array, Any, dict[str, Array]]]
 
 def on_own_mesh(model: Any, *inputs: Any) -> Any:
     """With the mesh to run on: none inside the caller's `shard_map`, and if it has none the inputs' own."""
-    if jax.sharding.get_abstract_mesh().manual_axes:
+    current = jax.sharding.get_abstract_mesh()
+    if current.manual_axes:
         return model if model.mesh is None else replace(model, mesh=None)
+    if model.mesh is not None and not current.empty and _axes(current) != _axes(model.mesh):
+        raise ValueError(
+            f"the model is on the mesh {_axes(model.mesh)}, but jax.set_mesh has set {_axes(current)}: "
+            "set model.mesh, or move the model with model.with_mesh"
+        )
     if model.mesh is None and (mesh := explicit_mesh(inputs, model.embedding)) is not None:
         return replace(model, mesh=mesh)
     return model
+
+
+def _axes(mesh: Any) -> str:
+    kinds = zip(mesh.shape.items(), mesh.axis_types, strict=True)
+    return ", ".join(f"{name}={size} ({kind.name})" for (name, size), kind in kinds)
 
 
 def layer_on_mesh(

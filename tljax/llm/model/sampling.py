@@ -159,6 +159,10 @@ def sample(
     # Every device draws all the tokens.
     whole = replicated(inputs, model.mesh) if isinstance(inputs, Array) else inputs
     distinct, rows = _shared_prompts(whole, len(shape) - 1, n, hooked=bool(model.hooks))
+    if rows is not None:  # A setting may have a value for each sequence.
+        sampler = jax.tree.map(
+            lambda own: jnp.broadcast_to(own, batch).ravel() if np.ndim(own) else own, sampler
+        )
     drawn = _sample(model, distinct, rows, key, sampler, stops, max_tokens=int(max_tokens))
     drawn = drawn if rows is None else jax.tree.map(lambda x: x.reshape(*batch, max_tokens), drawn)
     return split_like(drawn, inputs, len(shape) - 1)

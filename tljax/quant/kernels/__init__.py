@@ -52,7 +52,11 @@ def _for_card(card: cards.Card, insist: bool) -> xla.Decoding:
     if reason := cards.obstacle(card, insist):
         _warn_slow_path(reason)
         return xla.Decoding()
-    return pallas.Fused(card)
+    return _fused(card)
+
+
+# One for each card, so that it proves each format once.
+_fused = functools.cache(pallas.Fused)
 
 
 @functools.cache
