@@ -41,8 +41,8 @@ def sheet(delimiter=",", header=("Question", "Answer"), end="\n"):
         ("padded.csv", sheet(", ").encode()),
         ("joined.csv", (sheet() + "\ufeffQuestion,Answer\n").encode()),
         ("quoted.csv", (sheet() + '\ufeff"Question","Answer"\n').encode("utf-8-sig")),
-        ("packed.csv.gz", gzip.compress(sheet().encode())),
-        ("packed.jsonl.gz", gzip.compress("\n".join(map(json.dumps, RECORDS)).encode())),
+        ("packed.csv.gz", gzip.compress(mtime=0, data=sheet().encode())),
+        ("packed.jsonl.gz", gzip.compress(mtime=0, data="\n".join(map(json.dumps, RECORDS)).encode())),
         ("wrapped.json", json.dumps({"data": RECORDS}).encode()),
         ("number.json", json.dumps(RECORDS).replace('"1.50"', "1.50").encode()),
     ],
@@ -172,7 +172,7 @@ def test_a_quote_in_a_tsv_may_be_only_a_character(tmp_path):
         ("d.csv", b"question,choices,answer\nq,['x'],0\n", "at least two choices"),
         ("d.txt", "Written\tISO\r\n3 May\t05-03\r\n".encode("utf-16"), "needs a header.*'Written', 'ISO'"),
         ("d.csv", b"prompt,completion\n", "no records"),
-        ("d.csv.gz", gzip.compress(sheet().encode())[:-9], "incomplete gzip"),
+        ("d.csv.gz", gzip.compress(mtime=0, data=sheet().encode())[:-9], "incomplete gzip"),
         ("d.parquet", b"PAR1 cut short", "is not Parquet"),
         ("d.xlsx", b"PK", "is not an .xlsx workbook"),
         ("d.xls", b"", r"\.xls files are not supported; save the sheet as \.xlsx"),
@@ -187,7 +187,7 @@ def test_a_bad_table_is_refused(tmp_path, name, raw, cause):
 
 def test_the_size_limit_holds_for_what_a_gzip_file_unpacks_to(tmp_path, monkeypatch):
     monkeypatch.setattr(sources, "MOST_BYTES", 1000)
-    (tmp_path / "d.txt.gz").write_bytes(gzip.compress(b"a " * 1000))
+    (tmp_path / "d.txt.gz").write_bytes(gzip.compress(mtime=0, data=b"a " * 1000))
     with pytest.raises(ValueError, match="larger than the limit"):
         data.read(tmp_path / "d.txt.gz", TOKENIZER)
 
