@@ -1,6 +1,6 @@
 """Tokens sorted by expert into groups of one size, so that a batched product does the work of a ragged one.
 
-`lax.ragged_dot` would need no padding, but on CPUs and GPUs XLA has it multiply every row by every expert.
+`lax.ragged_dot` would need no padding, but on a CPU XLA has it multiply every row by every expert.
 """
 
 import math

@@ -51,7 +51,7 @@ def rounded(x: Array, half: Any) -> Array:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-def held(y: Array, half: Any, least: int = 1 << 27) -> Array:
+def held(y: Array, half: Any, least: int = 1 << 26) -> Array:
     """A product's float32 result, kept in 16 bits until it is read. Derivatives ignore the rounding.
 
     A product writes bfloat16 as easily as float32. Finding float16's scales takes another pass, so that
