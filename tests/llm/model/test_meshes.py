@@ -296,7 +296,7 @@ def test_bad_meshes_and_splits_are_named(path, alone):
 @pytest.mark.parametrize("devices", [4, 8])
 def test_on_more_devices(devices):
     command = [sys.executable, "-m", "pytest", "-q", "-x", "-m", "slow or not slow", __file__]
-    command += ["-k", "one_devices or gathers_no_weight"] * (devices == 8)
+    command += ["-k", "greedy_samples or gathers_no_weight"] * (devices == 8)
     settings = os.environ | {"TLJAX_TEST_DEVICES": str(devices)}
     done = subprocess.run(
         command, env=settings, cwd=Path(__file__).parents[3], capture_output=True, text=True
