@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import NamedSharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, make_single_device_sharding
 
 from tljax.llm.model.cache import Cache, grown, most_at_once, repeated
 from tljax.llm.model.forward import Model, advance
@@ -125,7 +125,7 @@ class Decoder:
         """Arrays on the model's device, or on all of its devices."""
         mesh = self.model.mesh
         return (
-            jax.device_put(values, SingleDeviceSharding(self._device))
+            jax.device_put(values, make_single_device_sharding(self._device))
             if mesh is None
             else copied(values, mesh)
         )

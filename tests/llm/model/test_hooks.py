@@ -6,6 +6,7 @@ import pytest
 from tests.llm.architectures.seeded import TOKENS
 from tests.quant.reference import normal, relative_error
 from tljax import llm, ops
+from tljax.llm.model.hooks import is_tracing
 
 IDS, V = TOKENS[:10], normal(64)
 
@@ -129,3 +130,10 @@ def test_a_function_s_free_variables_are_read_anew_by_each_with_hooks(model):
     for target in normal(2, 64):
         out = llm.sample(model.with_hooks({"blk.1.out": replace_all}), IDS, jax.random.key(0), 1, temp=0)
         assert out.tokens[0] == model.logits(target).argmax()
+
+
+def test_tracing_is_told_from_eager_calls():
+    seen = [is_tracing()]
+    for transform in jax.jit, jax.grad:
+        transform(lambda x: seen.append(is_tracing()) or x)(1.0)
+    assert seen == [False, True, True]

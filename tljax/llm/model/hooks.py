@@ -80,7 +80,7 @@ def listed(names: Iterable[str]) -> str:
 
 def is_tracing() -> bool:
     """Whether any transform is under way, so that a hook may have closed over its values."""
-    with take_current_trace() as current, take_current_trace() as outermost:
+    with take_current_trace() as current, jax.core.eval_context(), take_current_trace() as outermost:
         return current is not outermost
 
 
