@@ -20,7 +20,8 @@ K = {"Q4_K": 3840, "Q6_K": 3840, "Q5_0": 2016, "Q8_0": 2016, "Q5_K": 3840, "Q4_0
 MAIN_CARDS = [sm for sm in cards.capabilities(insist=True) if sm in (75, 80, 89, 90)]
 DECODE_STEP, WIDE_GRADIENT = ("decode step",), ("gradient", "Q4_K", 16, 8192, 4096)
 EXPERTS = ("experts", "Q4_K", 1), ("experts", "Q6_K", 128), ("experts", "Q4_K", 128, "bf16")
-HALF = {sm: ("forward", "Q4_K", 2, N, K["Q4_K"], "f16" if sm == 75 else "bf16") for sm in MAIN_CARDS}
+# No other program has this many rows, since a kernel that was compiled before prints no PTX.
+HALF = {sm: ("forward", "Q4_K", 3, N, K["Q4_K"], "f16" if sm == 75 else "bf16") for sm in MAIN_CARDS}
 
 KERNELS = [(sm, type, 1, N, k) for sm in cards.capabilities(insist=True) for type, k in K.items()]
 KERNELS += [(sm, type, 8, N, k) for sm in MAIN_CARDS for type, k in K.items()]
