@@ -7,11 +7,12 @@ import pytest
 
 import tljax as tl
 from tests.quant.reference import normal, relative_error
-from tljax.native import calls, library
+from tljax.native import attention as kernels
+from tljax.native import library
 from tljax.ops import kv_cache
 from tljax.ops.rotary import rotate
 
-attend = jax.jit(calls.attend, static_argnames=("interleaved", "scale", "window", "softcap"))
+attend = jax.jit(kernels.attend, static_argnames=("interleaved", "scale", "window", "softcap"))
 
 
 def causal_attention(q, k, v, scale, window, softcap):
@@ -100,7 +101,7 @@ def test_sinks_take_their_share_of_the_softmax(softcap):
     got, *cache = attend(
         *operands, *poisoned_cache(1, 2, 8, 0, "float32"), k, v, sinks, interleaved=True, **how
     )
-    assert relative_error(got, calls.attention(q, k, v, sinks, causal=True, **how)[0]) < 1e-6
+    assert relative_error(got, kernels.attention(q, k, v, sinks, causal=True, **how)[0]) < 1e-6
     np.testing.assert_array_equal(attend(*operands, *cache, sinks, interleaved=True, **how)[0], got)
 
 

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from tests.quant.reference import normal, relative_error
-from tljax.native import calls, library
+from tljax.native import attention as kernels
+from tljax.native import library
 
 PLAIN = {"causal": True, "scale": 0.2, "window": 0, "softcap": None}
 
@@ -13,8 +14,8 @@ PLAIN = {"causal": True, "scale": 0.2, "window": 0, "softcap": None}
 @functools.partial(jax.jit, static_argnames=tuple(PLAIN))
 def both_passes(q, k, v, sinks, g, **how):
     assert library.available()
-    out, lse = calls.attention(q, k, v, sinks, **how)
-    return out, lse, *calls.attention_backward(q, k, v, out, lse, g, **how)
+    out, lse = kernels.attention(q, k, v, sinks, **how)
+    return out, lse, *kernels.attention_backward(q, k, v, out, lse, g, **how)
 
 
 def operands(queries, keys, heads, groups, dim, dim_v, batch=2):

@@ -9,6 +9,7 @@ from tljax.llm.files.loading import load
 from tljax.llm.generation import Chat, Completion, generate, stream
 from tljax.llm.lora.run import finetune
 from tljax.llm.model.adapter import LowRank
+from tljax.llm.model.attribution import site_gradients
 from tljax.llm.model.cache import Cache
 from tljax.llm.model.config import Config
 from tljax.llm.model.forward import Model
@@ -41,5 +42,6 @@ __all__ = [
     "quantize_file",
     "sample",
     "save_control_vector",
+    "site_gradients",
     "stream",
 ]

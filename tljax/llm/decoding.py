@@ -50,19 +50,19 @@ class Decoder:
     _mark: tuple[int, dict[int, Any]] | None
 
     def __init__(self, model: Model, rows: int = 1) -> None:
-        sharding: Any = jnp.asarray(model.norm).sharding
+        sharding: Any = jnp.asarray(model.embedding.data if model.norm is None else model.norm).sharding
         if model.mesh is None and isinstance(sharding, NamedSharding):  # The caller copied it to a mesh.
             model = replace(model, mesh=sharding.mesh)
         self.model, self._device = model, next(iter(sharding.addressable_devices))
         if model.mesh is None and model.updates:  # An adapter may have been trained on a mesh.
             self.model = replace(model, updates=self.put(model.updates))
         sites = {name.rpartition(".")[2] for name in model.hooks}
-        self._hooks_inside_blocks = bool(sites - {"embed", "out"})
+        self._hooks_inside_blocks = bool(sites - {"embed", "out", "final_norm"})
         self._is_long = [False] * rows
         self._start_empty(kv_cache.first_capacity(self._device, "attn_pattern" in sites))
 
     def read(self, tokens: Sequence[Sequence[int]]) -> Iterator[Array]:
-        """Append tokens to each sequence, yielding the last layer's output for each padded chunk."""
+        """Append tokens to each sequence, yielding the features of each padded chunk."""
         self._prepare_for(list(map(len, tokens)))
         return self._chunks(tokens)
 

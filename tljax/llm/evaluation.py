@@ -19,7 +19,7 @@ from tljax.llm.decoding import DAMAGED, Decoder, own_devices, padded, rows_for
 from tljax.llm.generation import generate
 from tljax.llm.model.adapter import Adapter
 from tljax.llm.model.config import Config
-from tljax.llm.model.forward import Model, without_layers
+from tljax.llm.model.forward import Model, logits_of, without_layers
 from tljax.llm.model.mesh import replicated
 from tljax.llm.model.scoring import label_scores
 from tljax.llm.text import Tokenizer
@@ -212,7 +212,7 @@ def summed_log_probs(decoder: Decoder, texts: Sequence[Example]) -> list[float]:
 
 
 def _outputs(decoder: Decoder, texts: Sequence[np.ndarray]) -> Iterator[tuple[slice, Array]]:
-    """The last layer's output for each chunk of some texts, with the chunk's place in them."""
+    """The features of each chunk of some texts, with the chunk's place in them."""
     decoder.rewind(0)
     for index, hidden in enumerate(decoder.read([tokens.tolist() for tokens in texts])):
         yield slice(index * hidden.shape[1], (index + 1) * hidden.shape[1]), hidden
@@ -271,7 +271,7 @@ def window_scores(reference: Model, model: Model, windows: np.ndarray) -> Iterat
 
 
 def compare_states(reference: Model, model: Model, expected: np.ndarray, got: np.ndarray) -> Scores:
-    """From the last layers' outputs [tokens, width], with a few rows of logits at a time."""
+    """From both models' features [tokens, width], with a few rows of logits at a time."""
     heads, parts = [without_layers(own) for own in (reference, model)], []
     for first in range(0, len(expected), ROWS):
         rows = [own[first : first + ROWS] for own in (expected, got)]
@@ -293,6 +293,6 @@ def _scored_states(decoder: Decoder, window: np.ndarray) -> np.ndarray:
 
 @jax.jit
 def _divergence(reference: Model, model: Model, expected: Array, got: Array) -> tuple[Array, Array]:
-    p, q = jax.nn.log_softmax(reference.logits(expected)), jax.nn.log_softmax(model.logits(got))
+    p, q = jax.nn.log_softmax(logits_of(reference, expected)), jax.nn.log_softmax(logits_of(model, got))
     scores = jnp.maximum((jnp.exp(p) * (p - q)).sum(-1), 0), p.argmax(-1) == q.argmax(-1)
     return replicated(scores, model.mesh or reference.mesh)

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from tljax.native import calls, library
-from tljax.native.calls import PAGE
+from tljax.native.attention import PAGE, attend
 from tljax.ops._arrays import with_rank
 from tljax.ops._lowering import Target, with_lowerings
 from tljax.ops._rows import is_native
@@ -125,7 +125,7 @@ def _lowered(
 ) -> Sequence[Array]:
     if native and target.platform == "cpu" and target.takes_kernels:
         numbers: Any = {"scale": how.scale, "window": how.window, "softcap": how.softcap}
-        return calls.attend(*operands, sinks, interleaved=interleaved, **numbers)
+        return attend(*operands, sinks, interleaved=interleaved, **numbers)
     if operands[0].size == 0:
         return _dense(sinks, *operands, how=how, interleaved=interleaved)
     q, positions, ends, cache, written = _place(*operands, interleaved=interleaved)

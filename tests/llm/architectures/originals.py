@@ -8,8 +8,9 @@ from pathlib import Path
 
 from safetensors import safe_open
 
-from tests.llm.architectures.seeded import STORED, STORED_PART, TOKENS, stored, write_seeded
-from tests.llm.architectures.variants import NESTED, ROWS, VARIANTS
+from tests.llm.architectures.seeded import STORED_PART, TOKENS, stored_path, write_seeded
+from tests.llm.architectures.sizes import NESTED
+from tests.llm.architectures.variants import ROWS, VARIANTS
 
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 QWEN_TOWER = {
@@ -67,11 +68,9 @@ def run(model, tokens, **options):
 
 
 if __name__ == "__main__":  # Stores the rows that are named, or all of them.
-    entries = stored()
     for name in sys.argv[1:] or ROWS:
         with tempfile.TemporaryDirectory() as folder:
             logits = run(build(f"{name}, narrow", Path(folder)), TOKENS).logits[0].double().numpy()
         config, shapes = as_saved(f"{name}, narrow")
-        entries[name] = {"logits": logits[STORED_PART].round(5).tolist(), "config": config, "shapes": shapes}
-    lines = [f"{json.dumps(name)}: {json.dumps(own, separators=(',', ':'))}" for name, own in entries.items()]
-    STORED.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        entry = {"logits": logits[STORED_PART].round(5).tolist(), "config": config, "shapes": shapes}
+        stored_path(name).write_text(json.dumps(entry, separators=(",", ":")) + "\n")

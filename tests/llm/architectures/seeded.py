@@ -1,6 +1,6 @@
 """Checkpoints with seeded random weights, and the logits that transformers gave for them.
 
-`python -m tests.llm.architectures.originals` writes stored.json.
+`python -m tests.llm.architectures.originals` writes them to the folder `stored`.
 """
 
 import functools
@@ -14,7 +14,6 @@ from safetensors.numpy import save_file
 from tests.llm.tiny_checkpoints import change_json, tokenizer_json, write_json, write_tokenizer
 from tests.llm.tiny_models import VOCAB_SIZE
 
-STORED = Path(__file__).with_name("stored.json")
 # Longer than every window, than the delta rule's chunk, and than a sliding layer's cache.
 TOKENS = np.random.default_rng(0).integers(3, VOCAB_SIZE, size=150)
 STORED_PART = np.s_[29::30, :12]
@@ -47,10 +46,14 @@ def write_seeded(folder, config, shapes):
     return folder
 
 
+def stored_path(name):
+    return Path(__file__).with_name("stored") / f"{name.replace(' ', '_')}.json"
+
+
 @functools.cache
-def stored():
-    return json.loads(STORED.read_text())
+def stored(name):
+    return json.loads(stored_path(name).read_text())
 
 
 def write_stored(folder, name):
-    return write_seeded(folder, stored()[name]["config"], stored()[name]["shapes"])
+    return write_seeded(folder, stored(name)["config"], stored(name)["shapes"])

@@ -80,7 +80,7 @@ def test_logits_patterns_and_a_gradient_equal_transformers(variant):
 
     name, size = variant.name.split(", ")
     if size == "narrow":
-        np.testing.assert_allclose(stored()[name]["logits"], logits[STORED_PART], atol=1e-4)
+        np.testing.assert_allclose(stored(name)["logits"], logits[STORED_PART], atol=1e-4)
 
 
 def test_the_converter_writes_the_same_model_and_llama_quantize_the_same_mix(

@@ -30,7 +30,7 @@ def test_whole_and_cached_logits_equal_those_of_transformers(tmp_path, name):
         return model(TOKENS), cached.reshape(150, -1)
 
     for logits in both(model):
-        np.testing.assert_allclose(np.asarray(logits)[STORED_PART], stored()[name]["logits"], atol=2e-4)
+        np.testing.assert_allclose(np.asarray(logits)[STORED_PART], stored(name)["logits"], atol=2e-4)
     assert f"architecture  {name.split()[0]}\n" in describe(open_model(tmp_path))
 
 

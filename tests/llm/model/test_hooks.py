@@ -20,6 +20,10 @@ def test_recorded_sites_fit_together(model):
     streams = model.hidden_states(model.embed(IDS))
     assert {site: x.shape for site, x in seen.items() if not site.startswith("blk.1")} == {
         "embed": (10, 64),
+        "blk.0.attn_q": (10, 4, 16),
+        "blk.0.attn_k": (10, 2, 16),
+        "blk.0.attn_v": (10, 2, 16),
+        "final_norm": (10, 64),
         "blk.0.attn_pattern": (4, 10, 10),
         "blk.0.attn_heads": (10, 4, 16),
         "blk.0.ffn_hidden": (10, 96),
@@ -110,7 +114,7 @@ def test_new_values_in_a_partial_compile_nothing(tiny, caplog):
     [
         (
             lambda model: model.record(IDS, "blk.2.out"),
-            r"no site .* embed; blk.N.attn_in, .* for N in \[0, 1\]",
+            r"no site .* embed, final_norm; blk.N.attn_in, .* for N in \[0, 1\]",
         ),
         (lambda model: model.with_hooks({"blk.0.router": abs}), "'blk.0.router' is no site"),
         (lambda model: model.with_hooks({"embed": V}), "should be a function, got ndarray"),

@@ -19,7 +19,8 @@ import pytest
 from jax.sharding import AxisType
 
 import tljax as tl
-from tests.llm.architectures.seeded import stored, write_stored
+from tests.llm.architectures.seeded import write_stored
+from tests.llm.architectures.variants import ROWS
 from tests.llm.tiny_models import write_tiny_model
 from tljax import llm
 from tljax.llm.model.config import model_slots
@@ -106,7 +107,7 @@ def test_the_loss_its_gradient_and_greedy_samples_are_one_devices(on_one_device,
 
 @pytest.mark.slow
 @pytest.mark.skipif(jax.device_count() != 4, reason="one mesh with both kinds of split is enough")
-@pytest.mark.parametrize("name", stored())
+@pytest.mark.parametrize("name", ROWS)
 def test_every_architecture_gives_its_logits_with_and_without_a_cache(tmp_path, name):
     folder = write_stored(tmp_path, name)
     expected, model = llm.load(folder)[0](TOKENS), llm.load(folder, mesh=make_mesh("fsdp=2,tensor=2"))[0]

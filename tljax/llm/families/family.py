@@ -14,8 +14,10 @@ from tljax.llm.files.model_file import HAS_TOWER, ModelFile, Tensor, shown
 from tljax.llm.model.attention import Attention
 from tljax.llm.model.block import Block, FeedForward
 from tljax.llm.model.config import Config, Origin
-from tljax.llm.model.feed_forward import MLP, Experts, SharedExpert, SoftmaxRouter
+from tljax.llm.model.ends import Ends
+from tljax.llm.model.feed_forward import MLP, Experts, SharedExpert
 from tljax.llm.model.rope import Rope
+from tljax.llm.model.routers import ScoreRouter, SoftmaxRouter
 
 # The axis along which a GGUF reorders a tensor, and the checkpoint's index at each of its places.
 Reordering = tuple[int, np.ndarray] | None
@@ -49,15 +51,17 @@ class Family:
         return Attention(config.heads, kv_heads, dim, scale, rope, size, query_growth=config.query_growth)
 
     def feed_forward(self, config: Config, index: int) -> FeedForward:
-        if not config.experts:
+        if not config.experts or index < config.dense_layers:
             return self.mlp(config, index)
         count, used, width, shared = config.experts
-        return Experts(
-            count, width, SoftmaxRouter(count, used), shared=SharedExpert(shared) if shared else None
-        )
+        router = ScoreRouter(count, used, config.routing) if config.routing else SoftmaxRouter(count, used)
+        return Experts(count, width, router, shared=SharedExpert(shared) if shared else None)
 
     def mlp(self, config: Config, index: int) -> MLP:
         return MLP(config.layer_ffn_widths[index] if config.layer_ffn_widths else config.ffn_width)
+
+    def ends(self, config: Config) -> Ends:
+        return Ends(config.vocab_size, config.width, config.embedding_scale)
 
     # The GGUF.
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -16,7 +17,9 @@ from tljax.llm.model.attention import Attention
 from tljax.llm.model.block import Block, FeedForward, Slot, Slots, matrices, norms
 from tljax.llm.model.config import Config
 from tljax.llm.model.context import Context, Fusions
-from tljax.llm.model.feed_forward import Experts, SoftmaxRouter
+from tljax.llm.model.ends import Ends
+from tljax.llm.model.feed_forward import GEGLU, Experts
+from tljax.llm.model.routers import SoftmaxRouter
 from tljax.ops.norms import rms_norm_by_row
 
 _DEFAULTS = {
@@ -47,7 +50,7 @@ class LaterGemma(Family):
         return replace(super().attention(config, index), head_norms=True)
 
     def feed_forward(self, config: Config, index: int) -> FeedForward:
-        return replace(self.mlp(config, index), activation="gelu")
+        return replace(self.mlp(config, index), activation=GEGLU)
 
     def read_keys(self, keys: Keys, config: Config) -> Changes:
         window, base = gguf_keys.sliding(keys, config, 6), keys.positive("rope.freq_base_swa", float, 1e4)
@@ -210,6 +213,12 @@ class Gemma4(LaterGemma):
     def block(self, config: Config, index: int) -> Block:
         return replace(super().block(config, index), last=OwnEmbedding(config.per_layer_width))
 
+    def ends(self, config: Config) -> Ends:
+        if not config.per_layer_width:
+            return super().ends(config)
+        own = (config.layers, config.per_layer_width)
+        return PerLayerEmbeddings(config.vocab_size, config.width, config.embedding_scale, own)
+
     def attention(self, config: Config, index: int) -> Attention:
         own = config.layers - config.shared_kv_layers
         slides = config.window.layers if config.window else (False,) * config.layers
@@ -227,7 +236,7 @@ class Gemma4(LaterGemma):
         if not config.experts:
             return dense
         count, used, width, _ = config.experts
-        return DenseBesideExperts(dense, Experts(count, width, NormedRouter(count, used), "gelu", sites=()))
+        return DenseBesideExperts(dense, Experts(count, width, NormedRouter(count, used), GEGLU, sites=()))
 
     def read_keys(self, keys: Keys, config: Config) -> Changes:
         changes, shared = super().read_keys(keys, config), keys.optional("attention.shared_kv_layers", int)
@@ -287,6 +296,27 @@ def _of_full_layers(config: ModelFile, slides: np.ndarray) -> ModelFile:
         raise ValueError(f"{config.path}: {shown(min(unknown))} in per_layer_config is not supported")
     first: Any = listed.get(str(slides.argmin())) or next(iter(listed.values()), {})
     return ModelFile(config.path, first, {})
+
+
+@dataclass(frozen=True)
+class PerLayerEmbeddings(Ends):
+    """Each layer has its own embedding of the tokens, mixed with a projection of the common one."""
+
+    own_shape: tuple[int, int] = (0, 0)  # the layers, and the width of each one's embedding
+
+    embeds_each_layer = True
+
+    def layer_embeddings(self, ctx: Context, x: Array, ids: Array) -> tuple[Array, ...]:
+        shape = (*ids.shape, *self.own_shape)
+        own = ctx.look_up(ids, "per_layer_token_embd").reshape(shape) * shape[-1] ** 0.5
+        common = ctx.linear(x, "per_layer_model_proj")[0].reshape(shape) * self.width**-0.5
+        return jnp.unstack((own + ctx.norm(common, "per_layer_proj_norm")) * 0.5**0.5, axis=-2)
+
+    def slots(self) -> Slots:
+        layers, width = self.own_shape
+        table, projection = (self.vocab_size, layers * width), (layers * width, self.width)
+        own = matrices(per_layer_token_embd=table, per_layer_model_proj=projection)
+        return super().slots() | own | norms(width, "per_layer_proj_norm")
 
 
 @dataclass(frozen=True)

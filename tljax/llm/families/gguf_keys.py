@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tljax.llm.files.model_file import OWN_YARN_BETAS, ModelFile, T, shown
-from tljax.llm.model.config import Config, Mixture, Window
+from tljax.llm.model.config import Config, Mixture, Routing, Window
 from tljax.llm.model.rope import Yarn, yarn_magnitude
 
 Number = TypeVar("Number", int, float)
@@ -228,3 +228,24 @@ def experts(keys: Keys, config: Config) -> Changes:
         raise keys.invalid("expert_used_count", f"is {used}, but there are only {count} experts")
     width = keys.positive("expert_feed_forward_length", int, config.ffn_width)
     return {"experts": Mixture(count, used, width, keys.optional("expert_shared_feed_forward_length", int))}
+
+
+def routing(keys: Keys, config: Config, usual: Routing) -> Changes:
+    """`experts`, with a router that the file describes. `usual` has llama.cpp's values for absent keys."""
+    dense_layers = keys.optional("leading_dense_block_count", int)
+    if (gating := keys.optional("expert_gating_func", int)) not in (0, 1, 2):
+        raise keys.refuse(f"expert_gating_func = {gating}", "softmax and sigmoid are")
+    how = usual._replace(
+        sigmoid=gating == 2 if gating else usual.sigmoid,
+        normalized=keys.get("expert_weights_norm", bool, usual.normalized),
+        scale=keys.optional("expert_weights_scale", float) or usual.scale,
+        groups=keys.optional("expert_group_count", int) or 1,
+        used_groups=keys.optional("expert_group_used_count", int) or 1,
+    )
+    if not (changes := experts(keys, config)):
+        return {}
+    count, used, *_ = changes["experts"]
+    size, rest = divmod(count, how.groups)
+    if how.groups > 1 and (rest or size < how.group_by or not used <= how.used_groups * size <= count):
+        raise keys.refuse(f"choosing {used} of {count} experts in {how.used_groups} of {how.groups} groups")
+    return changes | {"routing": how, "dense_layers": dense_layers}

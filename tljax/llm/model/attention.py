@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from tljax import ops
 from tljax.llm.model.block import Mixer, Slot, Slots, matrices, norms
 from tljax.llm.model.context import Context, Fusions
-from tljax.llm.model.mesh import is_shared_out
+from tljax.llm.model.mesh import is_shared_out, own_share
 from tljax.llm.model.rope import Rope
 from tljax.ops import kv_cache
 from tljax.ops.causal_attention import causal_attention
@@ -30,11 +30,14 @@ class Attention(Mixer):
     head_norms: bool = False  # on q and k
     value_norm: bool = False  # with no weight; such a layer may also take its values from attn_k
     gated: bool = False  # attn_q holds a gate for each head after its query
+    sinks: bool = False  # each head has a logit that joins its softmax's denominator
     query_growth: tuple[float, int] | None = None
     source: int | None = None  # the layer whose keys and values it reads, having none of its own
     is_source: bool = False
 
-    sites = ("attn_pattern", "attn_heads")
+    @property
+    def sites(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("attn_q", *["attn_k", "attn_v"] * (self.source is None), "attn_pattern", "attn_heads")
 
     def __call__(self, ctx: Context, x: Array, state: Any) -> tuple[Array, Any]:
         """Without a cache, the state of a source is its keys and values."""
@@ -42,9 +45,9 @@ class Attention(Mixer):
         if self.query_growth:
             rate, period = self.query_growth
             q *= 1 + rate * jnp.log1p((ctx.positions // period).astype(q.dtype))[..., None, None]
-        mixed, state = self._attend(ctx, q, new, state)
+        mixed, state = self.attend(ctx, q, new, state)
         mixed = mixed if gate is None else mixed * ops.sigmoid(gate)
-        mixed = ctx.site("attn_heads", mixed, shared=-2 if self._is_shared_out(ctx) else None)
+        mixed = self.head_site(ctx, "attn_heads", mixed)
         return ctx.linear(lax.collapse(mixed, -2), "attn_output")[0], state
 
     def project(self, ctx: Context, x: Array) -> tuple[Array, Array | None, list[Array]]:
@@ -61,25 +64,39 @@ class Attention(Mixer):
         k = ctx.norm(k, "attn_k_norm") if self.head_norms else k
         return q, gate, [k, ctx.norm(v, None) if self.value_norm else v]
 
-    def _attend(self, ctx: Context, q: Array, new: list[Array], cache: Any) -> tuple[Array, Any]:
-        unturned = jnp.zeros((*ctx.positions.shape, 0), jnp.float32)
-        rotation, interleaved = (
-            ctx.rotation or (unturned, unturned),
-            bool(self.rope and self.rope.interleaved),
-        )
-        how: dict[str, Any] = {"scale": self.scale, "window": self.window, "softcap": self.softcap}
-        how["half"] = ctx.half
+    def attend(self, ctx: Context, q: Array, new: list[Array], state: Any) -> tuple[Array, Any]:
+        """Each head's output [..., seq, heads, dim], and the new state."""
+        unturned = (jnp.zeros((*ctx.positions.shape, 0), jnp.float32),) * 2
+        rotation, interleaved = ctx.rotation or unturned, bool(self.rope and self.rope.interleaved)
+        # Attention against a cache applies rope itself, unless a site needs the result.
+        if ctx.capacity is None or ctx.watches("attn_q") or ctx.watches("attn_k"):
+            q, *k = (rotate(own, rotation, interleaved) for own in (q, *new[:1]))
+            new, rotation = [*k, *new[1:]], unturned
+        named = zip(("attn_q", "attn_k", "attn_v"), (q, *new), strict=False)
+        q, *new = (self.head_site(ctx, name, own) for name, own in named)
+        if ctx.capacity is None:
+            k, v = new or ctx.shared
+            return self.within_sequence(ctx, q, k, v), (k, v) if self.is_source else None
+        how = self.settings(ctx) | {"interleaved": interleaved, "capacity": ctx.capacity}
+        return kv_cache.cached_attention(q, new, state or ctx.shared, rotation, ctx.starts, ctx.counts, **how)
+
+    def within_sequence(self, ctx: Context, q: Array, k: Array, v: Array) -> Array:
+        return causal_attention(q, k, v, real=ctx.real, **self.settings(ctx))
+
+    def settings(self, ctx: Context) -> dict[str, Any]:
+        """The arguments that attention takes with a cache and without one."""
+        how = {"scale": self.scale, "window": self.window, "softcap": self.softcap, "half": ctx.half}
+        shared_out = self._is_shared_out(ctx)
+        if self.sinks:
+            sinks = ctx.weights["attn_sinks.weight"]
+            how["sinks"] = own_share(sinks, 0) if shared_out else sinks
         if ctx.watches("attn_pattern"):  # With a cache, the pattern's keys are positions in that.
-            axes = (-2, -1) if ctx.capacity is None else (-2,)
-            heads = -3 if self._is_shared_out(ctx) else None
+            axes, heads = (-2, -1) if ctx.capacity is None else (-2,), -3 if shared_out else None
             how["watch"] = functools.partial(ctx.site, "attn_pattern", token_axes=axes, shared=heads)
-        if ctx.capacity is not None:  # There is a cache.
-            how |= {"interleaved": interleaved, "capacity": ctx.capacity}
-            place = rotation, ctx.starts, ctx.counts
-            return kv_cache.cached_attention(q, new, cache or ctx.shared, *place, **how)
-        k, v = (rotate(new[0], rotation, interleaved), new[1]) if new else ctx.shared
-        mixed = causal_attention(rotate(q, rotation, interleaved), k, v, real=ctx.real, **how)
-        return mixed, (k, v) if self.is_source else None
+        return how
+
+    def head_site(self, ctx: Context, name: str, heads: Array) -> Array:
+        return ctx.site(name, heads, shared=-2 if self._is_shared_out(ctx) else None)
 
     def _is_shared_out(self, ctx: Context) -> bool:
         return is_shared_out(ctx.mesh, self.kv_heads)
@@ -104,6 +121,7 @@ class Attention(Mixer):
         maps = {stem: (rows, width) for stem, rows in self.fusions["attn_qkv"].items()}
         slots = matrices(biased=True, **maps, attn_output=(width, self.heads * self.dim))
         slots |= norms(self.dim, "attn_q_norm", "attn_k_norm") if self.head_norms else {}
+        slots |= norms(self.heads, "attn_sinks") if self.sinks else {}
         if self.value_norm:
             slots["attn_v.weight"] = Slot(maps["attn_v"], required=False, is_matrix=True)
         lacking = () if self.source is None else ("attn_k", "attn_v")

@@ -28,7 +28,7 @@ Slots = dict[str, Slot]
 
 def matrices(biased: bool = False, **shapes: tuple[int, ...]) -> Slots:
     slots = {f"{stem}.weight": Slot(shape, is_matrix=True) for stem, shape in shapes.items()}
-    return slots | {f"{stem}.bias": Slot(shape[:1], False) for stem, shape in shapes.items() if biased}
+    return slots | {f"{stem}.bias": Slot(shape[:-1], False) for stem, shape in shapes.items() if biased}
 
 
 def norms(size: int, *stems: str) -> Slots:
@@ -91,7 +91,10 @@ class Router(Part):
 
 @dataclass(frozen=True)
 class Block:
-    """A mixer and a feed-forward part, whose results are added to the residual stream in turn."""
+    """A mixer and a feed-forward part, whose results are added to the residual stream in turn.
+
+    `run_block` norms each one's input. For any other layer, see `WiredBlock`.
+    """
 
     mixer: Mixer
     ffn: FeedForward
@@ -108,10 +111,14 @@ class Block:
     def fusions(self) -> Fusions:
         return self.mixer.fusions | self.ffn.fusions
 
+    def own_slots(self, width: int) -> Slots:
+        """Its tensors with none fused, for a stream of this width."""
+        slots = norms(width, *self.norms or ()) | self.mixer.slots(width) | self.ffn.slots(width)
+        return slots | norms(width, *self.post_norms or ()) | (self.last.slots(width) if self.last else {})
+
     def slots(self, width: int, present: Collection[str] = ()) -> Slots:
         """Its tensors, with a fused matrix in place of its parts where that is the one `present`."""
-        slots = norms(width, *self.norms or ()) | self.mixer.slots(width) | self.ffn.slots(width)
-        slots |= norms(width, *self.post_norms or ()) | (self.last.slots(width) if self.last else {})
+        slots = self.own_slots(width)
         for fused, parts in self.fusions.items():
             first = next(iter(parts))
             if f"{fused}.weight" in present and f"{first}.weight" not in present:
@@ -120,3 +127,11 @@ class Block:
                 slots = {name: slot for name, slot in slots.items() if name.split(".")[0] not in parts}
                 slots |= whole
         return slots
+
+
+class WiredBlock(Block):
+    """A layer that connects its parts itself. It lists its `sites` and `own_slots` to match."""
+
+    def __call__(self, ctx: Context, x: Array, state: Any) -> tuple[Array, Any]:
+        """The stream after the layer, and the mixer's new state."""
+        raise NotImplementedError

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, TypeVar
 
 from tljax.llm.model.adapter import Targets
-from tljax.llm.model.block import Block, Slot, Slots, matrices, norms
+from tljax.llm.model.block import Block, Slots
+from tljax.llm.model.ends import Ends
 from tljax.llm.model.rope import LongRope, Rope, Yarn
 
 T = TypeVar("T")
@@ -17,6 +18,8 @@ class Layers(Protocol):
     """What the model needs of its family."""
 
     def block(self, config: "Config", index: int) -> Block: ...
+
+    def ends(self, config: "Config") -> Ends: ...
 
 
 class Window(NamedTuple):
@@ -35,6 +38,18 @@ class Mixture(NamedTuple):
     used: int  # by each token
     width: int
     shared_width: int = 0  # of an expert that every token uses
+
+
+class Routing(NamedTuple):
+    """How a router scores and chooses experts, where that is not a softmax over the best logits."""
+
+    sigmoid: bool = False  # of each logit, in place of a softmax over all
+    normalized: bool = True  # the chosen experts' scores are divided by their sum
+    scale: float = 1.0  # of the weights
+    groups: int = 1
+    used_groups: int = 1  # a token chooses among the experts of its best groups
+    group_by: int = 2  # a group is ranked by the sum of this many of its best scores
+    eps: float = 1e-20  # added to the sum that normalizes
 
 
 class Recurrence(NamedTuple):
@@ -78,6 +93,8 @@ class Config:
     long_rope: LongRope | None = None
     window: Window | None = None
     experts: Mixture | None = None
+    routing: Routing | None = None
+    dense_layers: int = 0  # the first layers have an MLP in place of experts
     recurrence: Recurrence | None = None
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
@@ -87,6 +104,8 @@ class Config:
     logit_softcap: float | None = None
     shared_kv_layers: int = 0  # the last layers reuse earlier keys and values
     per_layer_width: int = 0  # of each layer's own embedding
+    pooling: str | None = None  # "mean", "cls" or "last", for a model that embeds texts
+    causal: bool = True  # an encoder is not: its tokens see later ones, and it predicts none
     layer_kv_heads: tuple[int, ...] | None = None  # where layers differ; `kv_heads` is then the largest
     layer_ffn_widths: tuple[int, ...] | None = None  # likewise for `ffn_width`
     origin: Origin = field(default=Origin(), compare=False, repr=False)
@@ -96,6 +115,17 @@ class Config:
     def blocks(self) -> tuple[Block, ...]:
         """What each layer is made of."""
         return tuple(self.family.block(self, index) for index in range(self.layers))
+
+    @functools.cached_property
+    def ends(self) -> Ends:
+        """What comes before the first layer and after the last."""
+        return self.family.ends(self)
+
+    @functools.cached_property
+    def sites(self) -> tuple[str, ...]:
+        """The names of the activations that can be recorded or hooked, in the order of the forward pass."""
+        inner = (f"blk.{i}.{site}" for i, block in enumerate(self.blocks) for site in block.sites)
+        return ("embed", *inner, "final_norm")
 
     @functools.cached_property
     def ropes(self) -> tuple[Rope, ...]:
@@ -114,14 +144,9 @@ def by_layer(named: Mapping[str, T]) -> dict[int, dict[str, T]]:
 
 def model_slots(config: Config, present: Collection[str]) -> Slots:
     """All tensors by their GGUF names. Which ones are `present` decides between fused and separate maps."""
-    table, layers = (config.vocab_size, config.width), by_layer(dict.fromkeys(present))
-    slots = matrices(token_embd=table) | norms(config.width, "output_norm")
-    slots["output.weight"] = Slot(table, required=False, is_matrix=True)
-    if width := config.layers * config.per_layer_width:
-        slots |= matrices(per_layer_token_embd=(table[0], width), per_layer_model_proj=(width, table[1]))
-        slots |= norms(config.per_layer_width, "per_layer_proj_norm")
+    slots, layers = config.ends.slots(), by_layer(dict.fromkeys(present))
     for i, block in enumerate(config.blocks):
-        own = block.slots(config.width, layers.get(i, ()))
+        own = block.slots(config.ends.stream_width, layers.get(i, ()))
         slots |= {f"blk.{i}.{name}": slot for name, slot in own.items()}
     return slots
 

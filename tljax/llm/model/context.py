@@ -47,6 +47,7 @@ class Context:
     recorded: frozenset[str] = field(default=frozenset(), metadata={"static": True})
     mesh: Any = field(default=None, metadata={"static": True})
     hooked: dict[str, Array] = field(default_factory=dict)  # on a mesh, what the hooks made of their sites
+    added: dict[str, Array] = field(default_factory=dict)  # to sites after their hooks, for a gradient there
 
     positions: Any = None  # [..., seq]
     counts: Any = None  # [...], of the tokens that are not padding, which come first; None if all are
@@ -93,7 +94,8 @@ class Context:
         for stem, y in results.items():
             y = kept(y) if isinstance(matrices[stem], QTensor) else y
             if (bias := self.weights.get(f"{stem}.bias")) is not None:
-                y = ops.add(y, own_share(bias, -1) if stem in shares else bias)
+                bias = own_share(bias, -1) if stem in shares else bias
+                y = ops.add(y, bias if experts is None else ops.embedding(bias, experts))
             if (scales := self.weights.get(f"{stem}.scale")) is not None and experts is not None:
                 y *= ops.embedding(scales[:, None], experts)
             results[stem] = self.site(f"{stem}.out", y)
@@ -161,9 +163,11 @@ class Context:
             real = along_tokens(real, value, token_axes[0] if token_axes else real.ndim - 1)
         shown = as_given(value if real is None else jnp.where(real, value, 1), order, token_axes)
         shown = self.hooked[name] if name in self.hooked else self.through_hooks(name, shown)
+        if name in self.added:
+            shown += self.like_tokens(self.added[name])
         if name in self.recorded:
             self.seen[name] = shown
-        if not hooks and name not in self.hooked:
+        if not hooks and name not in self.hooked and name not in self.added:
             return value
         changed = padding_last(shown, order, token_axes)
         return changed if real is None else jnp.where(real, changed, value)
@@ -177,7 +181,7 @@ class Context:
         return values if self.mesh is None else split_like(values, self.positions, self.positions.ndim - 1)
 
     def watches(self, site: str) -> bool:
-        return site in self.hooks or site in self.recorded or site in self.hooked
+        return any(site in own for own in (self.hooks, self.recorded, self.hooked, self.added))
 
     def has(self, stem: str) -> bool:
         return f"{stem}.weight" in self.weights

@@ -1,6 +1,8 @@
-"""The parts that work on each token alone: one gated MLP, or a mixture of experts with its router."""
+"""The parts that work on each token alone: one MLP, or a mixture of experts."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from jax import Array, lax
 
@@ -11,46 +13,49 @@ from tljax.llm.model.mesh import is_shared_out
 from tljax.ops._rows import row_dots, sum_in_order
 
 
-def _gated(activation: str, gate: Array, up: Array) -> Array:
-    return getattr(ops, activation)(gate) * up
+@dataclass(frozen=True)
+class Activation:
+    """Makes the hidden units: a function of the gate times `up`, or of `up` if there is no gate."""
+
+    function: Callable[[Array], Array]
+    gated: bool = True
+
+    def __call__(self, *products: Array) -> Array:
+        first = self.function(products[0])
+        return first * products[1] if self.gated else first
+
+    def stems(self, suffix: str = "") -> list[str]:
+        """Of the matrices whose products it takes."""
+        return [f"ffn_gate{suffix}"] * self.gated + [f"ffn_up{suffix}"]
+
+    def slots(self, hidden: int, width: int, suffix: str = "", *stack: int, biased: bool = False) -> Slots:
+        """Those matrices, and the one that leads back to the stream."""
+        shapes: Any = dict.fromkeys(self.stems(suffix), (*stack, hidden, width))
+        return matrices(biased, **shapes, **{f"ffn_down{suffix}": (*stack, width, hidden)})
+
+
+SWIGLU, GEGLU = Activation(ops.silu), Activation(ops.gelu)
 
 
 @dataclass(frozen=True)
 class MLP(FeedForward):
     width: int
-    activation: str = "silu"  # the name of an op
+    activation: Activation = SWIGLU
 
     sites = ("ffn_hidden",)
 
     def __call__(self, ctx: Context, x: Array, stream: Array) -> Array:
         shared_out = is_shared_out(ctx.mesh, self.width)
-        gate, up = ctx.linear(x, "ffn_gate", "ffn_up", fusions=self.fusions, shared_out=shared_out)
-        hidden = ctx.site("ffn_hidden", _gated(self.activation, gate, up), shared=-1 if shared_out else None)
+        products = ctx.linear(x, *self.activation.stems(), fusions=self.fusions, shared_out=shared_out)
+        hidden = ctx.site("ffn_hidden", self.activation(*products), shared=-1 if shared_out else None)
         return ctx.linear(hidden, "ffn_down")[0]
 
     @property
     def fusions(self) -> Fusions:
-        return {"ffn_up": {"ffn_gate": self.width, "ffn_up": self.width}}
+        return {"ffn_up": dict.fromkeys(self.activation.stems(), self.width)} if self.activation.gated else {}
 
     def slots(self, width: int) -> Slots:
-        wide = (self.width, width)
-        return matrices(biased=True, ffn_gate=wide, ffn_up=wide, ffn_down=wide[::-1])
-
-
-@dataclass(frozen=True)
-class SoftmaxRouter(Router):
-    """Each token takes the `used` experts with the largest logits, weighted by their softmax."""
-
-    count: int
-    used: int
-
-    def __call__(self, ctx: Context, x: Array, stream: Array) -> tuple[Array, Array]:
-        best, chosen = lax.top_k(ctx.site("router", ctx.linear(x, "ffn_gate_inp")[0]), self.used)
-        odds = ops.exp(best - lax.stop_gradient(best[..., :1]))
-        return chosen, odds / sum_in_order(odds, -1)[..., None]
-
-    def slots(self, width: int) -> Slots:
-        return matrices(ffn_gate_inp=(self.count, width))
+        return self.activation.slots(self.width, width, biased=True)
 
 
 @dataclass(frozen=True)
@@ -58,17 +63,17 @@ class SharedExpert(FeedForward):
     """An MLP that every token passes through beside its chosen experts."""
 
     width: int
+    activation: Activation = SWIGLU
     gated: bool = False  # its result is behind a sigmoid
 
     def __call__(self, ctx: Context, x: Array, stream: Array) -> Array:
         shared_out = is_shared_out(ctx.mesh, self.width)
-        gate, up = ctx.linear(x, "ffn_gate_shexp", "ffn_up_shexp", shared_out=shared_out)
-        (y,) = ctx.linear(_gated("silu", gate, up), "ffn_down_shexp")
+        products = ctx.linear(x, *self.activation.stems("_shexp"), shared_out=shared_out)
+        (y,) = ctx.linear(self.activation(*products), "ffn_down_shexp")
         return y * ops.sigmoid(row_dots(x, ctx.weights["ffn_gate_inp_shexp.weight"])) if self.gated else y
 
     def slots(self, width: int) -> Slots:
-        wide = (self.width, width)
-        slots = matrices(ffn_gate_shexp=wide, ffn_up_shexp=wide, ffn_down_shexp=wide[::-1])
+        slots = self.activation.slots(self.width, width, "_shexp")
         return slots | norms(width, "ffn_gate_inp_shexp") if self.gated else slots
 
 
@@ -77,28 +82,31 @@ class Experts(FeedForward):
     count: int
     width: int
     router: Router
-    activation: str = "silu"
+    activation: Activation = SWIGLU
     shared: FeedForward | None = None
+    biased: bool = False
     sites: tuple[str, ...] = ("router", "ffn_hidden")
 
     def __call__(self, ctx: Context, x: Array, stream: Array) -> Array:
-        chosen, weights = self.router(ctx, x, stream)
-        gate, up = ctx.linear(x, "ffn_gate_exps", "ffn_up_exps", fusions=self.fusions, experts=chosen)
-        hidden = _gated(self.activation, gate, up)  # [..., used, width]
+        y = self.routed(ctx, x, *self.router(ctx, x, stream))
+        return y + self.shared(ctx, x, stream) if self.shared else y
+
+    def routed(self, ctx: Context, x: Array, chosen: Array, weights: Array) -> Array:
+        """The weighted sum of what the `chosen` experts [..., used] make of x."""
+        products = ctx.linear(x, *self.activation.stems("_exps"), fusions=self.fusions, experts=chosen)
+        hidden = self.activation(*products)  # [..., used, width]
         if "ffn_hidden" in self.sites:
             hidden = ctx.site("ffn_hidden", lax.collapse(hidden, -2)).reshape(hidden.shape)
         (results,) = ctx.linear(hidden, "ffn_down_exps", experts=chosen[..., None])
-        y = sum_in_order(results[..., 0, :] * weights[..., None], -2)
-        return y + self.shared(ctx, x, stream) if self.shared else y
+        return sum_in_order(results[..., 0, :] * weights[..., None], -2)
 
     @property
     def fusions(self) -> Fusions:
-        return {"ffn_gate_up_exps": {"ffn_gate_exps": self.width, "ffn_up_exps": self.width}}
+        parts = dict.fromkeys(self.activation.stems("_exps"), self.width)
+        return {"ffn_gate_up_exps": parts} if self.activation.gated else {}
 
     def slots(self, width: int) -> Slots:
-        wide, narrow = (self.count, self.width, width), (self.count, width, self.width)
-        slots = self.router.slots(width) | matrices(
-            ffn_gate_exps=wide, ffn_up_exps=wide, ffn_down_exps=narrow
-        )
+        slots = self.router.slots(width)
+        slots |= self.activation.slots(self.width, width, "_exps", self.count, biased=self.biased)
         slots["ffn_down_exps.scale"] = Slot((self.count,), required=False)
         return slots | self.shared.slots(width) if self.shared else slots

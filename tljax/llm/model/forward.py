@@ -4,9 +4,11 @@
 """
 
 import functools
+import operator
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from types import MappingProxyType
 from typing import Any
 
 import jax
@@ -18,17 +20,18 @@ from jax.typing import ArrayLike
 
 from tljax import ops
 from tljax.llm.model.adapter import Adapter, Targets, check_adapter
-from tljax.llm.model.block import Block, Slot
+from tljax.llm.model.block import Block, Slot, WiredBlock
 from tljax.llm.model.cache import Cache, check_cache, empty_cache, most_at_once
 from tljax.llm.model.config import Config, by_layer, model_slots, targets_among
 from tljax.llm.model.context import Context, Updates, Weights
-from tljax.llm.model.hooks import Hook, Hooks, is_tracing, jit_unless_hooked, listed, matching
+from tljax.llm.model.hooks import Hook, Hooks, apply_hooks, is_tracing, jit_unless_hooked, listed, matching
 from tljax.llm.model.mesh import check_mesh, replicated, split_like
 from tljax.llm.model.padding import (
     as_given,
     checked_ids,
     checked_inputs,
     marked,
+    marked_again,
     order_of,
     padding_last,
     real_tokens,
@@ -38,6 +41,8 @@ from tljax.llm.model.shards import copied, gathered, placed
 from tljax.ops.precision import precision_of
 from tljax.ops.recomputation import checkpoint
 from tljax.quant import QTensor
+
+ENCODER = "{} is an encoder, which predicts no tokens: it embeds texts, and model.features gives its output"
 
 # Runs one layer. It takes and gives what `run_block` does.
 Runner = Callable[[Block, Context, Array, Any], tuple[Any, Any, dict[str, Array]]]
@@ -53,19 +58,25 @@ def forward(
     text_lengths: Array | None = None,
     remat: bool = False,
     donate: bool = False,
+    start: int = 0,
+    added: Mapping[str, Array] | None = None,
 ) -> tuple[Array, Any, dict[str, Array]]:
     """Token ids [..., seq], or their embeddings, through all the layers and after what `cache` holds.
 
-    Gives the last layer's output [..., seq, width], the longer cache, and the `recorded` sites.
+    Gives the features [..., seq, width] after the final norm, the longer cache, and the `recorded` sites.
     `text_lengths` [...] tell LongRoPE how long the whole texts are, if these tokens are only their starts.
+    With `start`, `embeddings` are the stream before that layer. `added` arrays are added to their sites.
     """
-    x, outer, layers, cache = embed_and_place(model, tokens, embeddings, cache, recorded, text_lengths)
-    states = list(cache.layers if cache else [None] * len(layers))
+    x, outer, layers, cache = embed_and_place(
+        model, tokens, embeddings, cache, recorded, text_lengths, start, added or {}
+    )
+    states = list(cache.layers if cache else [None] * model.config.layers)
     run = functools.partial(_compiled_block, remat=remat, donate=donate)
     x, seen = run_layers(model.config.blocks, layers, x, states, run)
-    named = {f"blk.{i}.{site}": value for i, own in seen.items() for site, value in own.items()}
+    named = outer.seen | {f"blk.{i}.{site}": value for i, own in seen.items() for site, value in own.items()}
+    x = outer.site("final_norm", final_norm(model, x))
     cache = None if cache is None else replace(cache, layers=tuple(states))
-    return as_given(outer.like_tokens(x), outer.order), cache, outer.like_tokens(outer.seen | named)
+    return as_given(outer.like_tokens(x), outer.order), cache, outer.like_tokens(named | outer.seen)
 
 
 def embed_and_place(
@@ -75,6 +86,8 @@ def embed_and_place(
     cache: Cache | None = None,
     recorded: Collection[str] = (),
     text_lengths: Array | None = None,
+    start: int = 0,
+    added: Mapping[str, Array] = MappingProxyType({}),
 ) -> tuple[Array, Context, dict[int, Context], Any]:
     """The first layer's input, a `Context` for the model and for each layer, and the cache's new lengths."""
     config, real = model.config, real_tokens(embeddings if tokens is None else tokens)
@@ -93,11 +106,21 @@ def embed_and_place(
     x, place, rotations, ends = _start(without_layers(model), tokens, embeddings, real, counted, text_lengths)
 
     place |= {"order": order, "capacity": None if cache is None else cache.capacity}
-    outer = _outer(model, hooks=model.hooks, recorded=frozenset(recorded), **place)
-    x = outer.site("embed", x)
-    own_embeddings = _per_layer_embeddings(without_layers(model), x, tokens) if config.per_layer_width else ()
+    outer = _outer(model, hooks=model.hooks, recorded=frozenset(recorded), added=dict(added), **place)
+    x = first = x if start else outer.site("embed", x)
+    own_embeddings: Any = [None] * config.layers
+    if config.ends.embeds_each_layer:
+        if tokens is None:
+            raise ValueError(
+                "this model has an embedding for each layer, so it needs token ids and not embeddings alone: "
+                'give ids and change their embeddings with a hook on "embed", or pass tokens= to '
+                "hidden_states"
+            )
+        first = outer.site("embed", by_rows(_embedded, model, tokens.ndim - 1, tokens)) if start else first
+        own_embeddings = by_rows(_layer_embeddings, without_layers(model), tokens.ndim - 1, first, tokens)
 
     updates, hooks, wanted = by_layer(model.updates), by_layer(model.hooks), by_layer(dict.fromkeys(recorded))
+    additions = by_layer(added)
     layers = {
         i: replace(
             outer,
@@ -105,10 +128,12 @@ def embed_and_place(
             updates=updates.get(i, {}),
             hooks=hooks.get(i, {}),
             recorded=frozenset(wanted.get(i, ())),
+            added=additions.get(i, {}),
             rotation=rotations[config.ropes.index(block.mixer.rope)] if block.mixer.rope else None,
-            embedding=own_embeddings[i] if own_embeddings else None,
+            embedding=own_embeddings[i],
         )
         for i, (block, weights) in enumerate(zip(config.blocks, model.layers, strict=True))
+        if i >= start
     }
     return x, outer, layers, None if cache is None else replace(cache, lengths=ends)
 
@@ -139,27 +164,12 @@ def _start(model: "Model", tokens: Any, x: Any, real: Any, cache: Cache | None, 
 
 
 def _embedded(model: "Model", ids: Array) -> Array:
-    x, scale = _outer(model).look_up(ids, "token_embd"), model.config.embedding_scale
-    return marked(x if scale == 1 else x * scale, ids)
+    return marked(model.config.ends.embed(_outer(model), ids), ids)
 
 
 @jax.jit
-def _per_layer_embeddings(model: "Model", x: Array, tokens: Array | None) -> tuple[Array, ...]:
-    """Each layer's own embedding of the tokens, mixed with a projection of the common one."""
-    if tokens is None:
-        raise ValueError(
-            "this model has an embedding for each layer, so it needs token ids and not embeddings alone: "
-            'give ids and change their embeddings with a hook on "embed", or pass tokens= to hidden_states'
-        )
-    return by_rows(_own_embeddings, model, tokens.ndim - 1, x, tokens)
-
-
-def _own_embeddings(model: "Model", x: Array, tokens: Array) -> tuple[Array, ...]:
-    config, ctx = model.config, _outer(model)
-    shape = (*x.shape[:-1], config.layers, config.per_layer_width)
-    own = ctx.look_up(tokens, "per_layer_token_embd").reshape(shape) * config.per_layer_width**0.5
-    common = ctx.linear(x, "per_layer_model_proj")[0].reshape(shape) * config.width**-0.5
-    return jnp.unstack((own + ctx.norm(common, "per_layer_proj_norm")) * 0.5**0.5, axis=-2)
+def _layer_embeddings(model: "Model", x: Array, tokens: Array) -> tuple[Array, ...]:
+    return model.config.ends.layer_embeddings(_outer(model), x, tokens)
 
 
 def run_layers(
@@ -174,6 +184,7 @@ def run_layers(
             ctx,
             hooks={site: chain for site, chain in ctx.hooks.items() if site != "out"},
             recorded=ctx.recorded - {"out"},
+            added={site: value for site, value in ctx.added.items() if site != "out"},
             shared=None if source is None else states[source],
         )
         x, states[i], inside = run(block, inner, x, states[i])
@@ -188,6 +199,8 @@ def run_block(block: Block, ctx: Context, x: Array, state: Any) -> tuple[Array, 
     slots = block.slots(x.shape[-1], ctx.weights)
     if unknown := [name for name in ctx.weights if name not in slots]:
         raise ValueError(f"{unknown[0]!r} is no weight of this layer; its weights are {listed(slots)}")
+    if isinstance(block, WiredBlock):
+        return *block(ctx, x, state), ctx.seen
 
     def normed(y: Array, stems: tuple[str, str] | None, half: int) -> Array:
         return ctx.norm(y, stems[half]) if stems else y
@@ -202,15 +215,43 @@ def run_block(block: Block, ctx: Context, x: Array, state: Any) -> tuple[Array, 
     return block.last(ctx, x, stream=x) if block.last else x, state, ctx.seen
 
 
+def final_norm(model: "Model", x: Array) -> Array:
+    """The features, from a layer's output."""
+    return by_rows(_final_norm, without_layers(on_own_mesh(model, x)), x.ndim - 1, x)
+
+
+@jax.jit
+def _final_norm(model: "Model", x: Array) -> Array:
+    return model.config.ends.final_norm(_outer(model), x)
+
+
 def head(model: "Model", x: Array) -> Array:
-    """The logits, from the last layer's output after the final norm."""
+    """The logits, from the features. On a mesh it runs inside `by_rows`."""
+    if not model.config.causal:
+        raise ValueError(ENCODER.format(model.config.architecture))
     config, (logits,) = model.config, _outer(model).linear(x, "output")
     logits = logits if config.logit_scale == 1 else logits * config.logit_scale
     return ops.tanh(logits / config.logit_softcap) * config.logit_softcap if config.logit_softcap else logits
 
 
-def _logits(model: "Model", x: Array) -> Array:
-    return head(model, _outer(model).norm(x, "output_norm"))
+def logits_of(model: "Model", features: Array) -> Array:
+    """`head`, on any mesh."""
+    batch_axes = features.ndim - 1
+    return split_like(by_rows(head, on_own_mesh(model, features), batch_axes, features), features, batch_axes)
+
+
+def record(
+    model: "Model", inputs: ArrayLike, sites: Sequence[str], added: Mapping[str, Array] | None = None
+) -> tuple[Array, dict[str, Array]]:
+    """The logits, or an encoder's features, and the activations at the sites that some names match."""
+    recorded = {site for name in sites for site in matching(name, model.config.sites)}
+    features, _, seen = forward(model, *_ids_or_embeddings(model, inputs), recorded=recorded, added=added)
+    return logits_of(model, features) if model.config.causal else features, seen
+
+
+def _ids_or_embeddings(model: "Model", inputs: ArrayLike) -> tuple[Any, Any]:
+    checked = checked_inputs(inputs, model.config.ends.stream_width)
+    return (checked, None) if checked.dtype == np.int32 else (None, jnp.asarray(checked))
 
 
 def _compiled_block(block: Block, ctx: Context, x: Array, state: Any, *, remat: bool, donate: bool) -> Any:
@@ -272,10 +313,10 @@ def _in_chunks(model: "Model", inputs: Array, cache: Cache, most: int) -> tuple[
     return hidden, cache
 
 
-def checked_logits(model: "Model", hidden: Array, cache: Cache) -> Array:
+def checked_logits(model: "Model", features: Array, cache: Cache) -> Array:
     """The logits, which are NaN for a sequence that the cache could not hold."""
-    fits = jnp.expand_dims(cache.lengths <= cache.capacity, range(cache.lengths.ndim, hidden.ndim))
-    return model.logits(jnp.where(fits, hidden, jnp.nan))
+    fits = jnp.expand_dims(cache.lengths <= cache.capacity, range(cache.lengths.ndim, features.ndim))
+    return logits_of(model, jnp.where(fits, features, jnp.nan))
 
 
 @jax.tree_util.register_dataclass
@@ -290,11 +331,11 @@ class Model:
 
     embedding: QTensor
     layers: tuple[Weights, ...]
-    norm: Array
+    norm: Array | None  # None where the final norm is of another kind
     head: QTensor | None  # None where the embedding serves as the head
     config: Config = field(metadata={"static": True})
     activations: str = field(default="f32", metadata={"static": True})
-    per_layer: Weights = field(default_factory=dict)  # the tensors behind per-layer embeddings
+    others: Weights = field(default_factory=dict)  # any further tensors outside the layers
     updates: Updates = field(default_factory=dict)
     hooks: Hooks = field(default_factory=dict)
     mesh: Any = field(default=None, metadata={"static": True})
@@ -302,13 +343,21 @@ class Model:
     def __call__(self, tokens: ArrayLike, adapter: Adapter | None = None) -> Array:
         """The logits [..., seq, vocab] of the token that follows each of `tokens` [..., seq]."""
         model = self.with_adapter(adapter)
-        return model.logits(forward(model, checked_ids(tokens))[0])
+        return logits_of(model, forward(model, checked_ids(tokens))[0])
+
+    def features(self, tokens: ArrayLike, adapter: Adapter | None = None, *, remat: bool = False) -> Array:
+        """What the head reads, [..., seq, width]: the last layer's output after the final norm.
+
+        `tokens` are ids or embeddings. `remat` saves memory in a gradient.
+        """
+        return forward(self.with_adapter(adapter), *_ids_or_embeddings(self, tokens), remat=remat)[0]
 
     def record(self, tokens: ArrayLike, *sites: str) -> tuple[Array, dict[str, Array]]:
-        """The logits, and the activations at `sites` after any hooks. A * in a name stands for any text."""
-        recorded = {site for name in sites for site in matching(name, self._sites())}
-        hidden, _, seen = forward(self, checked_ids(tokens), recorded=recorded)
-        return self.logits(hidden), seen
+        """The logits, and the activations at `sites` after any hooks. A * in a name stands for any text.
+
+        `tokens` are ids or embeddings. An encoder has no logits, and gives its features in their place.
+        """
+        return record(self, tokens, sites)
 
     def embed(self, tokens: ArrayLike, adapter: Adapter | None = None) -> Array:
         """The embeddings [..., seq, width]. An id outside the vocabulary gives zeros.
@@ -326,31 +375,37 @@ class Model:
         *,
         remat: bool = False,
         tokens: ArrayLike | None = None,
+        start: int = 0,
     ) -> list[Array]:
         """The residual stream [..., seq, width] before the first layer and after each one.
 
+        With `start`, `embeddings` are the stream before that layer, and the earlier layers are left out.
         With `remat`, a gradient keeps only these arrays and computes each layer again. The `tokens` tell
         where the padding is if the embeddings were changed, and a model with per-layer embeddings needs them.
         """
         x, ids = jnp.asarray(embeddings), None if tokens is None else checked_ids(tokens)
-        if x.ndim < 2 or x.shape[-1] != self.config.width:
-            raise ValueError(f"embeddings must be [..., seq, {self.config.width}], got shape {x.shape}")
+        if x.ndim < 2 or x.shape[-1] != (width := self.config.ends.stream_width):
+            raise ValueError(f"embeddings must be [..., seq, {width}], got shape {x.shape}")
         if ids is not None and ids.shape != x.shape[:-1]:
             raise ValueError(
                 f"tokens must have shape {x.shape[:-1]} to match the embeddings, got {ids.shape}"
             )
-        sites = ["embed", *(f"blk.{i}.out" for i in range(len(self.layers)))]
-        seen = forward(self.with_adapter(adapter), ids, x, recorded=sites, remat=remat)[2]
-        return [seen[site] for site in sites]
+        _check_start(self.config, start)
+        sites = ["embed"] * (start == 0) + [f"blk.{i}.out" for i in range(start, len(self.layers))]
+        given = marked_again(x) if start and ids is None else x
+        seen = forward(self.with_adapter(adapter), ids, given, recorded=sites, remat=remat, start=start)[2]
+        return [x] * (start > 0) + [seen[site] for site in sites]
 
     def logits(self, hidden: ArrayLike, adapter: Adapter | None = None) -> Array:
-        """A hidden state [..., width] of any layer, through the final norm and the head."""
-        x = jnp.asarray(hidden)
-        model = on_own_mesh(self.with_adapter(adapter), x)
-        return split_like(by_rows(_logits, model, x.ndim - 1, x), x, x.ndim - 1)
+        """A hidden state [..., width] of any layer, through the final norm, its hooks and the head."""
+        model, x = self.with_adapter(adapter), jnp.asarray(hidden)
+        features = split_like(final_norm(model, x), x, x.ndim - 1)
+        return logits_of(model, apply_hooks(self.hooks.get("final_norm", ()), features, None))
 
     def init_cache(self, capacity: int, batch_shape: int | Sequence[int] = ()) -> Cache:
         """An empty cache for `capacity` tokens in each sequence, or for the context if that is less."""
+        if not self.config.causal:
+            raise ValueError(ENCODER.format(self.config.architecture))
         dtype = precision_of(self.activations).cache_dtype
         return empty_cache(self.config, capacity, batch_shape, dtype, on_own_mesh(self).mesh)
 
@@ -362,7 +417,7 @@ class Model:
         are traced.
         """
         check_cache(self.config, cache)
-        inputs = checked_inputs(tokens, self.config.width)
+        inputs = checked_inputs(tokens, self.config.ends.stream_width)
         if (real := real_tokens(inputs)).shape[:-1] != cache.lengths.shape:
             raise ValueError(
                 f"the tokens have the batch shape {real.shape[:-1]}, but the cache has {cache.lengths.shape}"
@@ -371,8 +426,8 @@ class Model:
             longest = np.max(np.asarray(cache.lengths) + real.sum(-1), initial=0)
             if longest > cache.capacity:
                 raise ValueError(f"{longest:,} tokens do not fit the cache's capacity of {cache.capacity:,}")
-        hidden, cache = advance(self, inputs, cache)
-        return checked_logits(self, hidden, cache), cache
+        features, cache = advance(self, inputs, cache)
+        return checked_logits(self, features, cache), cache
 
     def with_adapter(self, adapter: Adapter | None) -> "Model":
         """The model with a LoRA adapter, on top of any that it has."""
@@ -391,9 +446,10 @@ class Model:
         """The model with functions that replace the activations at named sites, after any that it has.
 
         A hook takes an array and returns one of the same shape. One that takes `positions=` also gets the
-        tokens' positions [..., seq]. Arrays in a `jax.tree_util.Partial` become leaves of the model.
+        tokens' positions [..., seq], and one that takes `site=` its site's name. Arrays in a
+        `jax.tree_util.Partial` become leaves of the model.
         """
-        chains, sites = dict(self.hooks), self._sites()
+        chains, sites = dict(self.hooks), self.config.sites
         for name, function in hooks.items():
             for site in matching(name, sites):
                 chains[site] = (*chains.get(site, ()), Hook.of(function, site))
@@ -423,12 +479,6 @@ class Model:
         fields = fields_from(tensors, len(self.layers))
         return replace(self, **fields, updates=copied(self.updates, mesh), mesh=mesh)
 
-    def _sites(self) -> list[str]:
-        return [
-            "embed",
-            *(f"blk.{i}.{site}" for i, block in enumerate(self.config.blocks) for site in block.sites),
-        ]
-
     def __repr__(self) -> str:
         sizes: Counter[str] = Counter()
         for q in tensors_of(self).values():
@@ -444,25 +494,21 @@ class Model:
         return f"Model({config.architecture}, {shape}; {mix}; {self.activations} activations{changes})"
 
 
+_FIELDS = {"token_embd.weight": "embedding", "output_norm.weight": "norm", "output.weight": "head"}
+
+
 def tensors_of(model: Model) -> dict[str, Any]:
     """The model's tensors by their GGUF names."""
-    named = {"token_embd.weight": model.embedding, "output_norm.weight": model.norm, **model.per_layer}
-    named |= {} if model.head is None else {"output.weight": model.head}
-    return named | {
-        f"blk.{i}.{name}": w for i, weights in enumerate(model.layers) for name, w in weights.items()
-    }
+    named = {name: getattr(model, field) for name, field in _FIELDS.items()} | dict(model.others)
+    named |= {f"blk.{i}.{name}": w for i, weights in enumerate(model.layers) for name, w in weights.items()}
+    return {name: tensor for name, tensor in named.items() if tensor is not None}
 
 
 def fields_from(tensors: Mapping[str, Any], layers: int) -> dict[str, Any]:
     """The reverse of `tensors_of`."""
-    own = by_layer(tensors)
-    return {
-        "embedding": tensors["token_embd.weight"],
-        "layers": tuple(own.get(i, {}) for i in range(layers)),
-        "norm": tensors["output_norm.weight"],
-        "head": tensors.get("output.weight"),
-        "per_layer": {name: tensor for name, tensor in tensors.items() if name.startswith("per_layer_")},
-    }
+    own, outer = by_layer(tensors), {name: t for name, t in tensors.items() if not name.startswith("blk.")}
+    fields = {field: outer.pop(name, None) for name, field in _FIELDS.items()}
+    return fields | {"layers": tuple(own.get(i, {}) for i in range(layers)), "others": outer}
 
 
 def _outer(model: Model, **others: Any) -> Context:
@@ -481,6 +527,17 @@ def without_layers(model: Model) -> Model:
 
 def targets_of(model: Model) -> Targets:
     return targets_among(model.config, tensors_of(model))
+
+
+def _check_start(config: Config, start: int) -> None:
+    if not 0 <= operator.index(start) <= config.layers:
+        raise ValueError(f"`start` should be a layer from 0 to {config.layers}, got {start}")
+    for i, block in enumerate(config.blocks[start:], start):
+        if (source := block.mixer.source) is not None and source < start:
+            raise ValueError(
+                f"layer {i} reads the keys of layer {source}, so `start` can be at most {source}: "
+                f'replace the stream with a hook on "blk.{start - 1}.out"'
+            )
 
 
 def _checked_weight(name: str, weight: Any, slot: Slot) -> Any:

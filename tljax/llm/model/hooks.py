@@ -19,18 +19,18 @@ from jax.extend.core import take_current_trace
 class Hook:
     function: Callable[..., Array]
     site: str = field(metadata={"static": True})
-    takes_positions: bool = field(metadata={"static": True})
+    asks_for: tuple[str, ...] = field(default=(), metadata={"static": True})  # "positions", "site" or both
 
     @classmethod
     def of(cls, function: Callable[..., Array], site: str) -> "Hook":
         """A function that is a pytree, such as a `Partial`, brings its arrays along as leaves."""
         if not callable(function):
             raise TypeError(f"the hook for {site} should be a function, got {type(function).__name__}")
-        takes_positions = _takes_positions(function)
+        asks_for = _asked_for(function)
         if jax.tree_util.all_leaves([function]):
             # A new wrapper is traced anew, so the function's free variables are read again.
             function = jax.tree_util.Partial(_Unique(function))
-        return cls(function, site, takes_positions)
+        return cls(function, site, asks_for)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,9 +44,15 @@ class _Unique:
 Hooks = Mapping[str, tuple[Hook, ...]]
 
 
-def apply_hooks(hooks: Iterable[Hook], value: Array, positions: Array) -> Array:
+def apply_hooks(hooks: Iterable[Hook], value: Array, positions: Array | None) -> Array:
     for hook in hooks:
-        result = hook.function(value, positions=positions) if hook.takes_positions else hook.function(value)
+        if positions is None and "positions" in hook.asks_for:
+            raise ValueError(
+                f"the hook for {hook.site} asks for positions, which model.logits does not have: "
+                "call model(tokens)"
+            )
+        offered = {"positions": positions, "site": hook.site}
+        result = hook.function(value, **{name: offered[name] for name in hook.asks_for})
         if (shape := getattr(result, "shape", None)) != value.shape:
             got = type(result).__name__ if shape is None else shape
             raise ValueError(
@@ -100,10 +106,14 @@ def _which(layers: tuple[int, ...]) -> str:
     return f" for N in {list(layers)}" if layers else ""
 
 
-def _takes_positions(function: Callable[..., Array]) -> bool:
-    if isinstance(function, functools.partial) and "positions" in function.keywords:
-        return False
+def _asked_for(function: Callable[..., Array]) -> tuple[str, ...]:
     try:
-        return "positions" in inspect.signature(function).parameters
+        parameters = dict(inspect.signature(function).parameters)
     except (TypeError, ValueError):  # Some built-in functions have no signature.
-        return False
+        return ()
+    bound = set(function.keywords if isinstance(function, functools.partial) else ())
+    # `lambda x, site=name:` is how a loop binds its variable, and in `lambda site:` it is the activation.
+    if site := parameters.get("site"):
+        is_own = site.default is not site.empty and site.default is not None
+        bound |= {"site"} if is_own or next(iter(parameters)) == "site" else set()
+    return tuple(name for name in ("positions", "site") if name in parameters and name not in bound)

@@ -63,6 +63,12 @@ def real_tokens(inputs: Any) -> Any:
     return ~((inputs == 0) & xp.signbit(inputs)).all(-1)
 
 
+def marked_again(stream: Array) -> Array:
+    """A stream that a site showed, where padding is ones, with padding as `marked` leaves it."""
+    ones = (stream == 1).all(-1, keepdims=True)
+    return jnp.where(ones & ~ones.all(-2, keepdims=True), np.float32(-0.0), stream)
+
+
 def order_of(real: Any) -> Array | None:
     """The places [..., seq] of the tokens and then of the padding, or None where nothing has to move."""
     if real.shape[-1] < 2 or (isinstance(real, np.ndarray) and (real[..., 1:] <= real[..., :-1]).all()):

@@ -48,7 +48,9 @@ def layer_on_mesh(
     """
     inner = replace(ctx, hooks={})
     for site in filter(ctx.hooks.__contains__, block.sites):
-        value = _recorded(layer, block, remat, replace(inner, recorded=frozenset([site])), x, state)[site]
+        added = {own: value for own, value in ctx.added.items() if own != site}  # That comes after the hook.
+        before = replace(inner, recorded=frozenset([site]), added=added)
+        value = _recorded(layer, block, remat, before, x, state)[site]
         inner = replace(inner, hooked=inner.hooked | {site: ctx.through_hooks(site, value)})
     return (_in_place if donate else _copying)(layer, block, remat, inner, x, state)
 

@@ -14,7 +14,6 @@ from tljax.llm.model.padding import checked_ids
 from tljax.llm.model.partition import on_own_mesh
 from tljax.llm.model.shards import gathered
 from tljax.ops.label_scores import label_log_probs
-from tljax.ops.norms import rms_norm_by_row
 from tljax.ops.precision import precision_of
 
 
@@ -59,25 +58,24 @@ def next_token_scores(model: Model, tokens: Array, labels: Array, remat: bool) -
     )
 
 
-def label_scores(model: Model, hidden: Array, labels: Array) -> Array:
-    """The log-probability of each label [...], from the last layer's output [..., width]."""
-    scores = by_rows(_label_scores, on_own_mesh(model, hidden), labels.ndim, hidden, labels)
+def label_scores(model: Model, features: Array, labels: Array) -> Array:
+    """The log-probability of each label [...], from the features [..., width]."""
+    scores = by_rows(_label_scores, on_own_mesh(model, features), labels.ndim, features, labels)
     return split_like(scores, labels, labels.ndim)
 
 
-def _label_scores(model: Model, hidden: Array, labels: Array) -> Array:
+def _label_scores(model: Model, features: Array, labels: Array) -> Array:
     # With nothing else in it, a packed head has no leaf that could want a gradient.
     unused: Any = None
     alone = replace(
         model,
         head=model.embedding if model.head is None else model.head,
         updates={name: own for name, own in model.updates.items() if name == "output"},
-        **{"embedding": unused, "norm": unused, "layers": (), "per_layer": {}, "hooks": {}},
+        **{"embedding": unused, "norm": unused, "layers": (), "others": {}, "hooks": {}},
     )
-    alone = alone if model.mesh is None else gathered(alone, hidden)
-    normed = rms_norm_by_row(hidden, model.norm, model.config.norm_eps)
+    alone = alone if model.mesh is None else gathered(alone, features)
     return label_log_probs(
-        jax.tree_util.Partial(head, alone), normed, labels, precision_of(model.activations).half
+        jax.tree_util.Partial(head, alone), features, labels, precision_of(model.activations).half
     )
 
 

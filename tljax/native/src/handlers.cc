@@ -3,44 +3,21 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <functional>
-#include <new>
-#include <numeric>
 #include <vector>
 
-#include "attention.h"
-#include "convolution.h"
-#include "delta_rule.h"
+#include "attention_handlers.h"
 #include "experts.h"
-#include "flash_attention.h"
 #include "low_rank.h"
+#include "operands.h"
 #include "padding.h"
 #include "probe.h"
 #include "processor.h"
 #include "qmatmul.h"
+#include "recurrent_handlers.h"
 #include "rows.h"
-#include "xla/ffi/api/ffi.h"
 
 namespace tljax {
 namespace {
-
-namespace ffi = xla::ffi;
-using Matrix = ffi::BufferR2<ffi::F32>;
-using Tiles = ffi::BufferR3<ffi::U32>;
-using Stack = ffi::BufferR4<ffi::U32>;
-using Array = ffi::Buffer<ffi::F32>;
-using Indices = ffi::Buffer<ffi::S32>;
-
-template <class Body>
-ffi::Error in_turn(Body body) {
-  try {
-    std::lock_guard<std::mutex> turn(Pool::get().turn);
-    body();
-    return ffi::Error::Success();
-  } catch (const std::bad_alloc&) {
-    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "tljax: out of memory in the native kernel");
-  }
-}
 
 Output rows_of(Matrix matrix) { return {matrix.typed_data(), matrix.dimensions()[0], matrix.dimensions()[1]}; }
 Input read_only(const Output& rows) { return {rows.data, rows.count, rows.width}; }
@@ -56,8 +33,6 @@ bool view_weights(Buffer tiles, int type, const Output& narrow, const Output& wi
   return valid && shape[0] == ceil_div(w.n, kTileRows) && shape[2] == kTileRows && w.k > 0 &&
          narrow.count == wide.count && wide.count > 0;
 }
-
-ffi::Error misfit() { return ffi::Error::InvalidArgument("tljax: the operands' shapes or types do not fit"); }
 
 ffi::Error qmatmul(Matrix x, ffi::RemainingArgs weights, ffi::RemainingRets results, ffi::Span<const int32_t> types,
                    bool int8) {
@@ -118,149 +93,6 @@ ffi::Error experts_backward(Matrix g, ffi::BufferR1<ffi::S32> experts, Stack sta
   });
 }
 
-template <class Buffer>
-int64_t size_from_end(const Buffer& buffer, size_t axis) {
-  const auto shape = buffer.dimensions();
-  return axis <= shape.size() ? shape[shape.size() - axis] : 0;
-}
-
-// Whether the buffer holds `batch` arrays of this shape, under any leading axes.
-template <class Buffer>
-bool holds(const Buffer& buffer, int64_t batch, std::initializer_list<int64_t> shape) {
-  size_t axis = shape.size();
-  for (int64_t size : shape) {
-    if (size_from_end(buffer, axis--) != size) return false;
-    batch *= size;
-  }
-  return int64_t(buffer.element_count()) == batch;
-}
-
-// Without k and v the cache is only read. `rest` may hold the sinks.
-ffi::Error run_attention(Array q, const Array* k, const Array* v, Array cos, Array sin, Indices starts, Indices counts,
-                         ffi::AnyBuffer keys, ffi::AnyBuffer values, ffi::RemainingArgs rest, Array out,
-                         bool interleaved, float scale, int64_t window, float softcap) {
-  const AttentionShape s{int64_t(starts.element_count()), size_from_end(q, 3),   size_from_end(q, 2),
-                         size_from_end(values, 3),        size_from_end(q, 1),   size_from_end(cos, 1),
-                         size_from_end(values, 2),        window};
-  const ffi::DataType type = keys.element_type();
-  const auto fits_new = [&](const Array* x) { return !x || holds(*x, s.batch, {s.length, s.kv_heads, s.dim}); };
-  const bool valid = q.element_count() > 0 && s.kv_heads > 0 && s.heads % s.kv_heads == 0 && s.slots > 0 &&
-                     s.slots % kPage == 0 && 2 * s.pairs <= s.dim && window >= 0 && scale > 0 && fits_new(k) &&
-                     fits_new(v) && holds(q, s.batch, {s.length, s.heads, s.dim}) &&
-                     holds(out, s.batch, {s.length, s.heads, s.dim}) && holds(counts, s.batch, {}) &&
-                     holds(cos, s.batch, {s.length, s.pairs}) && holds(sin, s.batch, {s.length, s.pairs}) &&
-                     holds(keys, s.batch, {s.kv_heads, s.slots / kPage, s.dim, kPage}) &&
-                     holds(values, s.batch, {s.kv_heads, s.slots, s.padded_dim()}) &&
-                     values.element_type() == type && (type == ffi::F16 || type == ffi::BF16 || type == ffi::F32);
-  if (!valid) return misfit();
-  const float* sinks = nullptr;
-  if (!rest.empty()) {
-    auto given = rest.get<Array>(0);
-    if (rest.size() > 1 || !given.has_value() || !holds(given.value(), s.batch, {s.heads})) return misfit();
-    sinks = given.value().typed_data();
-  }
-  for (int64_t b = 0; b < s.batch; ++b) {
-    const int64_t start = starts.typed_data()[b], count = counts.typed_data()[b];
-    const int64_t earlier = window ? std::min(start, window - 1) : start;
-    if (count < 0 || count > s.length || (count && (start < 0 || earlier + count > s.slots))) {
-      return ffi::Error::InvalidArgument("tljax: a position lies outside the attention cache");
-    }
-  }
-  const auto run = [&](auto element) {
-    using Element = decltype(element);
-    CachedAttention<Element>{s, interleaved, scale, softcap, q.typed_data(), k ? k->typed_data() : nullptr,
-                             v ? v->typed_data() : nullptr, sinks, cos.typed_data(), sin.typed_data(), starts.typed_data(),
-                             counts.typed_data(), static_cast<Element*>(keys.untyped_data()),
-                             static_cast<Element*>(values.untyped_data()), out.typed_data()}
-        .run();
-  };
-  return in_turn([&] { type == ffi::F16 ? run(Half{}) : type == ffi::BF16 ? run(BFloat{}) : run(float{}); });
-}
-
-// The cache's operands are aliased to its results.
-ffi::Error attend(Array q, Array cos, Array sin, Indices starts, Indices counts, ffi::AnyBuffer, ffi::AnyBuffer, Array k,
-                  Array v, ffi::RemainingArgs rest, ffi::Result<Array> out, ffi::Result<ffi::AnyBuffer> keys,
-                  ffi::Result<ffi::AnyBuffer> values, bool interleaved, float scale, int64_t window, float softcap) {
-  return run_attention(q, &k, &v, cos, sin, starts, counts, *keys, *values, rest, *out, interleaved, scale, window,
-                       softcap);
-}
-
-ffi::Error attend_shared(Array q, Array cos, Array sin, Indices starts, Indices counts, ffi::AnyBuffer keys,
-                         ffi::AnyBuffer values, ffi::RemainingArgs rest, ffi::Result<Array> out, bool interleaved,
-                         float scale, int64_t window, float softcap) {
-  return run_attention(q, nullptr, nullptr, cos, sin, starts, counts, keys, values, rest, *out, interleaved, scale,
-                       window, softcap);
-}
-
-// Fills in the sizes of `p`, and tells whether the operands and results of the forward pass agree with them.
-bool measure(Array q, Array k, Array v, Array out, Array lse, flash::Problem& p) {
-  if (std::min({q.dimensions().size(), k.dimensions().size(), v.dimensions().size()}) < 3) return false;
-  p.batch = std::accumulate(q.dimensions().begin(), q.dimensions().end() - 3, int64_t{1}, std::multiplies<>());
-  p.queries = size_from_end(q, 3), p.heads = size_from_end(q, 2), p.dim = size_from_end(q, 1);
-  p.keys = size_from_end(v, 3), p.groups = size_from_end(v, 2), p.dim_v = size_from_end(v, 1);
-  return p.groups > 0 && p.heads > 0 && p.heads % p.groups == 0 && p.window >= 0 && p.softcap >= 0 &&
-         holds(k, p.batch, {p.keys, p.groups, p.dim}) && holds(v, p.batch, {p.keys, p.groups, p.dim_v}) &&
-         holds(out, p.batch, {p.queries, p.heads, p.dim_v}) && holds(lse, p.batch, {p.heads, p.queries});
-}
-
-ffi::Error attention(Array q, Array k, Array v, Array sinks, ffi::Result<Array> out, ffi::Result<Array> lse, bool causal,
-                     float scale, int64_t window, float softcap) {
-  flash::Problem p{};
-  p.causal = causal, p.scale = scale, p.window = window, p.softcap = softcap;
-  if (!measure(q, k, v, *out, *lse, p) || !holds(sinks, p.batch, {p.heads})) return misfit();
-  return in_turn([&] {
-    flash::Forward{p, q.typed_data(), k.typed_data(), v.typed_data(), sinks.typed_data(), out->typed_data(),
-                   lse->typed_data()}
-        .run();
-  });
-}
-
-ffi::Error attention_backward(Array q, Array k, Array v, Array out, Array lse, Array g, ffi::Result<Array> dq,
-                              ffi::Result<Array> dk, ffi::Result<Array> dv, bool causal, float scale, int64_t window,
-                              float softcap) {
-  flash::Problem p{};
-  p.causal = causal, p.scale = scale, p.window = window, p.softcap = softcap;
-  const auto alike = [](const Array& a, const Array& b) { return a.dimensions() == b.dimensions(); };
-  if (!measure(q, k, v, out, lse, p) || !alike(g, out) || !alike(*dq, q) || !alike(*dk, k) || !alike(*dv, v)) return misfit();
-  return in_turn([&] {
-    flash::Backward{p, q.typed_data(), k.typed_data(), v.typed_data(), out.typed_data(), lse.typed_data(), g.typed_data(),
-                    dq->typed_data(), dk->typed_data(), dv->typed_data()}
-        .run();
-  });
-}
-
-// The state's operand is aliased to its result.
-ffi::Error delta_rule(Array q, Array k, Array v, Array log_decay, Array beta, Array, ffi::Result<Array> out,
-                      ffi::Result<Array> state) {
-  const int64_t length = size_from_end(v, 3), heads = size_from_end(v, 2), value_dim = size_from_end(v, 1);
-  const int64_t key_dim = size_from_end(k, 1);
-  if (v.element_count() == 0 || length * heads * value_dim * key_dim == 0) return misfit();
-  const int64_t batch = v.element_count() / (length * heads * value_dim);
-  const bool valid = holds(q, batch, {length, heads, key_dim}) && holds(k, batch, {length, heads, key_dim}) &&
-                     holds(log_decay, batch, {length, heads}) && holds(beta, batch, {length, heads}) &&
-                     holds(*out, batch, {length, heads, value_dim}) && holds(*state, batch, {heads, key_dim, value_dim});
-  if (!valid) return misfit();
-  return in_turn([&] {
-    DeltaRule{batch, length, heads, key_dim, value_dim, q.typed_data(), k.typed_data(), v.typed_data(),
-              log_decay.typed_data(), beta.typed_data(), state->typed_data(), out->typed_data()}
-        .run();
-  });
-}
-
-ffi::Error causal_conv1d(Array x, Array weight, Array history, ffi::Result<Array> out) {
-  const int64_t length = size_from_end(x, 2), channels = size_from_end(x, 1), size = size_from_end(weight, 1);
-  if (length * channels * size == 0) return misfit();
-  const int64_t batch = x.element_count() / (length * channels);
-  const bool valid = holds(weight, batch, {channels, size}) && holds(history, batch, {size - 1, channels}) &&
-                     holds(*out, batch, {length, channels});
-  if (!valid) return misfit();
-  return in_turn([&] {
-    CausalConvolution{batch, length, channels, size, x.typed_data(), weight.typed_data(), history.typed_data(),
-                      out->typed_data()}
-        .run();
-  });
-}
-
 // Any leading axes, as rows.
 Output flat_rows(Array array) {
   const int64_t width = size_from_end(array, 1);
@@ -316,11 +148,6 @@ ffi::Error lazy_zeros(ffi::RemainingRets results) {
   return ffi::Error::Success();
 }
 
-auto attention_operands() {
-  return ffi::Ffi::Bind().Arg<Array>().Arg<Array>().Arg<Array>().Arg<Indices>().Arg<Indices>().Arg<ffi::AnyBuffer>()
-      .Arg<ffi::AnyBuffer>();
-}
-
 }  // namespace
 }  // namespace tljax
 
@@ -343,32 +170,6 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_experts, experts_forward,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_experts_backward, experts_backward,
                               ffi::Ffi::Bind().Arg<Matrix>().Arg<ffi::BufferR1<ffi::S32>>().Arg<Stack>().Ret<Matrix>()
                                   .Attr<int32_t>("type").Attr<bool>("rounded"));
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_attend, attend,
-                              attention_operands().Arg<Array>().Arg<Array>().RemainingArgs().Ret<Array>()
-                                  .Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>().Attr<bool>("interleaved")
-                                  .Attr<float>("scale").Attr<int64_t>("window").Attr<float>("softcap"));
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_attend_shared, attend_shared,
-                              attention_operands().RemainingArgs().Ret<Array>().Attr<bool>("interleaved")
-                                  .Attr<float>("scale").Attr<int64_t>("window").Attr<float>("softcap"));
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_attention, attention,
-                              ffi::Ffi::Bind().Arg<Array>().Arg<Array>().Arg<Array>().Arg<Array>().Ret<Array>()
-                                  .Ret<Array>().Attr<bool>("causal").Attr<float>("scale").Attr<int64_t>("window")
-                                  .Attr<float>("softcap"));
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_attention_backward, attention_backward,
-                              ffi::Ffi::Bind().Arg<Array>().Arg<Array>().Arg<Array>().Arg<Array>().Arg<Array>()
-                                  .Arg<Array>().Ret<Array>().Ret<Array>().Ret<Array>().Attr<bool>("causal")
-                                  .Attr<float>("scale").Attr<int64_t>("window").Attr<float>("softcap"));
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_delta_rule, delta_rule,
-                              ffi::Ffi::Bind().Arg<Array>().Arg<Array>().Arg<Array>().Arg<Array>().Arg<Array>()
-                                  .Arg<Array>().Ret<Array>().Ret<Array>());
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_causal_conv1d, causal_conv1d,
-                              ffi::Ffi::Bind().Arg<Array>().Arg<Array>().Arg<Array>().Ret<Array>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_unit_rows, unit_rows_of, ffi::Ffi::Bind().Arg<Array>().Arg<Array>().Ret<Array>());
 

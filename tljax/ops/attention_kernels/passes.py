@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from tljax.native import calls, library
+from tljax.native import attention, library
 from tljax.ops._arrays import widen
 from tljax.ops._lowering import Target, with_lowerings
 from tljax.ops.attention_kernels import blocked, dense, fused
@@ -54,10 +54,10 @@ class _Native(NamedTuple):
     how: Settings
 
     def forward(self, *operands: Array) -> Sequence[Array]:
-        return self._call(calls.attention, operands)
+        return self._call(attention.attention, operands)
 
     def backward(self, *operands: Array) -> Sequence[Array]:
-        return self._call(calls.attention_backward, operands)
+        return self._call(attention.attention_backward, operands)
 
     def _call(self, handler: Callable[..., Sequence[Array]], operands: Sequence[Array]) -> Sequence[Array]:
         scale, causal, window, softcap, *_ = self.how

@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from tljax import ops
 from tljax.llm.compress.calibration.layerwise import Flow, Layerwise, by_token, hook
 from tljax.llm.compress.calibration.objective import Evidence, hessian_of
 from tljax.llm.compress.calibration.tokens import drawn
@@ -23,7 +22,7 @@ from tljax.llm.files import Tensor
 from tljax.llm.files.values import decoded, naming, stored_rows
 from tljax.llm.model.block import Block
 from tljax.llm.model.context import Context
-from tljax.llm.model.forward import Model, run_block
+from tljax.llm.model.forward import Model, final_norm, run_block
 from tljax.ops.label_scores import ROWS
 from tljax.quant import QTensor
 from tljax.quant.quantizer import encode
@@ -133,7 +132,7 @@ def _head_backward(model: Model, x: Array, real: Array, key: Array) -> tuple[Arr
         own.reshape(real.size // rows, rows, -1) for own in (x, real, jax.random.uniform(key, (real.size, 2)))
     ]
     by_row, g = lax.scan(visit, jnp.zeros(model.config.vocab_size, jnp.float32), tuple(chunks))
-    return g.reshape(x.shape), ops.rms_norm(x, model.norm, model.config.norm_eps), by_row
+    return g.reshape(x.shape), final_norm(model, x), by_row
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -15,7 +15,7 @@ from tljax.llm.files.values import first_not_finite
 from tljax.llm.model.block import Block
 from tljax.llm.model.config import Config
 from tljax.llm.model.context import Context, Weights
-from tljax.llm.model.forward import embed_and_place, run_block, run_layers
+from tljax.llm.model.forward import embed_and_place, final_norm, run_block, run_layers
 from tljax.llm.model.hooks import Hook, Hooks
 
 
@@ -98,12 +98,12 @@ class Layerwise:
         return self.through(layer, self.context(layer, weights, batch, sites, hooks), flow, _sites_only)[1]
 
     def last_states(self) -> np.ndarray:
-        """The last layer's output [tokens, width], without the padding."""
+        """The features [tokens, width] that the head reads, without the padding."""
         flows = self.embedded()
         for layer in range(self.config.layers):
             weights = self.read(layer)
             flows = [self.step(layer, weights, batch, flow)[0] for batch, flow in enumerate(flows)]
-        return by_token([flow.x for flow in flows])[self.real]
+        return by_token([final_norm(self.model, flow.x) for flow in flows])[self.real]
 
     def stages(self, layer: int, weights: Weights, flow: Flow) -> list[list[str]]:
         """The stems of the layer's matrices in the order that they run.
@@ -129,7 +129,7 @@ def by_token(batches: Iterable[Array]) -> np.ndarray:
 
 def hook(site: str, function: Any, value: Array) -> tuple[Hook]:
     """The chain that applies `function(value, activation)` at a site. A new value compiles nothing."""
-    return (Hook(jax.tree_util.Partial(function, value), site, False),)
+    return (Hook(jax.tree_util.Partial(function, value), site),)
 
 
 def _recorded(block: Block, ctx: Context, x: Array, state: Any) -> tuple[None, None, dict[str, Array]]:

@@ -14,6 +14,7 @@ from tljax.llm.compress.writing import converted
 from tljax.llm.files import Tensor
 from tljax.llm.files.values import matrices_of, naming
 from tljax.llm.model.attention import Attention
+from tljax.llm.model.forward import final_norm
 from tljax.ops.precision import fastest_activations
 from tljax.quant import QTensor
 
@@ -54,10 +55,7 @@ def fitted_tensors(
         del layer
         advance(1)
     if (name := _EMBEDDING if is_tied else "output.weight") in types:
-        x0, x = (
-            by_token(ops.rms_norm(flow.x, run.model.norm, run.config.norm_eps) for flow in own)
-            for own in (original, flows)
-        )
+        x0, x = (by_token(final_norm(run.model, flow.x) for flow in own) for own in (original, flows))
         evidence = Evidence(x, run.real.astype(np.float32), None if is_tied else x0)
         (head,) = _fitted([run.file.tensors[name]], types, lambda _: evidence, {}, _TIED_DAMPING * is_tied)
         yield name, head.read()

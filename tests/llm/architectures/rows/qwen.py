@@ -1,0 +1,32 @@
+from tests.llm.architectures.sizes import NESTED, TIED, YARN, experts, rope
+
+
+def delta_net(key_heads, value_heads, dim):
+    heads = {"linear_num_key_heads": key_heads, "linear_num_value_heads": value_heads}
+    image = rope(partial_rotary_factor=0.25, mrope_section=[2, 1, 1], mrope_interleaved=True)
+    layers = {"layer_types": ["linear_attention", "full_attention"], "full_attention_interval": 2}
+    return heads | image | layers | {"linear_key_head_dim": dim, "linear_value_head_dim": dim, "head_dim": 32}
+
+
+ROWS = {
+    "qwen2": ("qwen2", TIED, {}),
+    "qwen3": ("qwen3", {"head_dim": 32} | rope("yarn", **YARN), {"head_dim": 16}),
+    "qwen3vl": (
+        "qwen3_vl_text",
+        {"head_dim": 16, NESTED: "qwen3_vl"} | rope(mrope_section=[4, 2, 2], mrope_interleaved=True),
+        {"head_dim": 32, NESTED: "qwen3_vl"} | rope(mrope_section=[6, 5, 5], mrope_interleaved=True),
+    ),
+    "qwen3moe": (
+        "qwen3_moe",
+        experts(6, 2, 32) | {"head_dim": 16, "norm_topk_prob": True},
+        experts(8, 3, 256) | {"head_dim": 32, "norm_topk_prob": True},
+    ),
+    "qwen35": ("qwen3_5_text", delta_net(2, 6, 16), delta_net(4, 4, 64) | {NESTED: "qwen3_5"}),
+    "qwen35moe": (
+        "qwen3_5_moe_text",
+        delta_net(2, 4, 16) | experts(5, 2, 32) | {"shared_expert_intermediate_size": 64},
+        delta_net(4, 8, 32)
+        | experts(4, 3, 256)
+        | {"shared_expert_intermediate_size": 256, NESTED: "qwen3_5_moe"},
+    ),
+}
