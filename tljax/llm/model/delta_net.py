@@ -1,7 +1,6 @@
 """Gated DeltaNet: a mixer whose state does not grow with the text."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +10,8 @@ from jax.typing import DTypeLike
 from tljax import ops
 from tljax.llm.model.block import Mixer, Slot, Slots, matrices, norms
 from tljax.llm.model.context import Context, Fusions
+from tljax.llm.model.recurrent import RecurrentState, history_after
 from tljax.ops.norms import rms_norm_by_row
-
-
-class RecurrentState(NamedTuple):
-    history: Any  # [..., kernel_size - 1, channels], the convolution's last inputs
-    memory: Any  # [..., value_heads, dim, dim]
 
 
 @dataclass(frozen=True)
@@ -52,7 +47,7 @@ class DeltaNet(Mixer):
         (result,) = ctx.linear(lax.collapse(mixed, -2), "ssm_out")
         if state is None:
             return result, None
-        return result, RecurrentState(_latest(state.history, qkv, ctx.counts), memory)
+        return result, RecurrentState(history_after(state.history, qkv, ctx.counts), memory)
 
     def state_types(self, batch_shape: tuple[int, ...], capacity: int, dtype: DTypeLike) -> RecurrentState:
         shapes = (self.kernel_size - 1, self._channels), (self.value_heads, self.dim, self.dim)
@@ -77,14 +72,3 @@ class DeltaNet(Mixer):
     @property
     def _channels(self) -> int:
         return (2 * self.key_heads + self.value_heads) * self.dim
-
-
-def _latest(history: Array, new: Array, counts: Array) -> Array:
-    """The history after the first `counts` rows of `new`."""
-    if new.shape[-2] == 1 and history.shape[-2]:  # A choice is much cheaper than a gather.
-        moves = counts[..., None, None] > 0
-        pairs = (history[..., 1:, :], history[..., :-1, :]), (new, history[..., -1:, :])
-        return jnp.concatenate([jnp.where(moves, *pair) for pair in pairs], -2)
-    rows = jnp.concatenate([history, new], -2)
-    kept = counts[..., None] + jnp.arange(history.shape[-2]).reshape((1,) * counts.ndim + (-1,))
-    return jnp.take_along_axis(rows, kept[..., None], -2, mode="promise_in_bounds")
