@@ -198,7 +198,7 @@ def test_long_run_without_spaces(kind):
     [
         ("pre-tokenizer 'soprano' is not supported", {"pre": "soprano"}),
         ("does not name its pre-tokenizer", {"pre": None}),
-        ("tokenizer 'bert' is not supported", {"model": "bert"}),
+        ("tokenizer 't5' is not supported", {"model": "t5"}),
         ("merges is missing", {"merges": None}),
         ("lacks its tokens", {"tokens": None}),
         ("a number for each token", {"token_type": [1]}),

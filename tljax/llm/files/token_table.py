@@ -3,6 +3,11 @@
 import re
 from enum import IntEnum
 
+# What a sentence-transformers folder says about its texts. llama.cpp reads none of these keys.
+PROMPTS = "tljax.embedding.prompts."  # and then a name
+DEFAULT_PROMPT = "tljax.embedding.default_prompt"
+USUAL_LENGTH = "tljax.embedding.max_seq_length"
+
 # Files often name only one end token, so the others are known by their text.
 STOP_TEXTS = (
     "</s>",

@@ -1,10 +1,11 @@
-"""BPE and SentencePiece, for text that holds no special token.
+"""BPE, SentencePiece and WordPiece, for text that holds no special token.
 
 The tokenizers package cannot merge by SentencePiece's scores, and its 0.x and 1.x have different APIs.
 """
 
 import heapq
 import re
+import string
 import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -17,6 +18,12 @@ from tljax.llm.text.vocabulary import PREFIX, Vocabulary
 _CACHED_WORDS = 1 << 16
 _CACHED_WORD_LENGTH = 64
 _SPACE = "▁"
+_LONGEST_WORD = 100  # WordPiece takes any longer one as unknown.
+# WordPiece makes a word of each Han character.
+_HAN = re.compile(
+    "[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002a6df\U0002a700-\U0002b81f"
+    "\U0002b920-\U0002ceaf\U0002f800-\U0002fa1f]"
+)
 
 _LETTER_TO_BYTE = {chr(BYTE_TO_LETTER.get(byte, byte)): bytes([byte]) for byte in range(256)}
 
@@ -166,6 +173,64 @@ class SentencePiece(Codec):
             ) from None
 
 
+class WordPiece(Codec):
+    """BERT's kind: the longest tokens that spell each word. In a GGUF, those that start one begin with ▁.
+
+    Text is normalized as in transformers. llama.cpp keeps only the first letter of a Korean syllable.
+    """
+
+    kind = "WordPiece"
+    adds_bos = adds_space = True
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        super().__init__(vocabulary)
+        file = vocabulary.file
+        if vocabulary.unknown_id is None or vocabulary.closing_id is None:
+            raise ValueError(f"{file.path} lacks WordPiece's unknown token or its separator")
+        self._unknown = vocabulary.unknown_id
+        lowers = file.setting(PREFIX + "normalizer.lowercase", bool, True)
+        self._letters = _Letters(lowers, file.setting(PREFIX + "normalizer.strip_accents", bool, lowers))
+        self._control = frozenset(vocabulary.control)
+
+    def to_bytes(self, token: int) -> bytes:
+        return _piece_bytes(self._vocabulary, token)
+
+    def _words(self, text: str) -> list[str]:
+        return text.translate(self._letters).split()
+
+    def _encode_word(self, word: str) -> list[int]:
+        ids, encoded, lead = self._vocabulary.ids, [], _SPACE
+        while 0 < len(word) <= _LONGEST_WORD:
+            # A ▁ within a word must not be read as the start of another.
+            ends = range(1 if not lead and word[0] == _SPACE else len(word), 0, -1)
+            pieces = (lead + word[:end] for end in ends)
+            if not (piece := next((p for p in pieces if p in ids and p not in self._control), "")):
+                break
+            encoded.append(ids[piece])
+            word, lead = word[len(piece) - len(lead) :], ""
+        return [self._unknown] if word else encoded
+
+
+class _Letters(dict[int, str]):
+    """What WordPiece makes of each character, with spaces around one that is a word by itself."""
+
+    def __init__(self, lowers: bool, strips_accents: bool) -> None:
+        self._lowers, self._strips_accents = lowers, strips_accents
+
+    def __missing__(self, code: int) -> str:
+        text = chr(code)
+        if text not in "\t\n\r" and (unicodedata.category(text) in ("Cc", "Cf", "Co") or code == 0xFFFD):
+            text = ""
+        text = _HAN.sub(r" \g<0> ", text)
+        if self._strips_accents:
+            text = "".join(c for c in unicodedata.normalize("NFD", text) if unicodedata.category(c) != "Mn")
+        self[code] = text = "".join(
+            f" {c} " if c in string.punctuation or unicodedata.category(c)[0] == "P" else c
+            for c in (text.lower() if self._lowers else text)
+        )
+        return text
+
+
 def _byte_pieces(symbol: str) -> list[str]:
     return [f"<0x{byte:02X}>" for byte in utf8(symbol)]
 
@@ -188,15 +253,17 @@ def codec_for(vocabulary: Vocabulary) -> Codec | None:
     path, model, pre = vocabulary.file.path, vocabulary.model, vocabulary.pre
     if model in ("none", "no_vocab"):
         return None
-    if model not in ("gpt2", "gemma4", "llama"):
+    if model not in ("gpt2", "gemma4", "llama", "bert"):
         raise ValueError(
             f"{path}: the tokenizer {shown(model)} is not supported; "
-            "the supported ones are gpt2 (byte-level BPE), gemma4 and llama (SentencePiece)"
+            "the supported ones are gpt2 (byte-level BPE), gemma4, llama (SentencePiece) and bert (WordPiece)"
         )
     if not vocabulary.tokens:
         raise ValueError(f"{path} names a tokenizer but lacks its tokens")
     if model == "llama":
         return SentencePiece(vocabulary)
+    if model == "bert":
+        return WordPiece(vocabulary)
     if pre == "default":
         raise ValueError(f"{path} does not name its pre-tokenizer: convert it again with a newer llama.cpp")
     if pre not in PRE_TOKENIZERS:

@@ -2,12 +2,14 @@
 
 import operator
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, overload
+
+import numpy as np
 
 from tljax.llm.files import ModelFile
-from tljax.llm.files.token_table import TokenType
+from tljax.llm.files.token_table import DEFAULT_PROMPT, PROMPTS, USUAL_LENGTH, TokenType
 from tljax.llm.text.answers import Answers, Transcript
 from tljax.llm.text.codecs import Codec, codec_for, utf8
 from tljax.llm.text.messages import Conversation, Messages, Tools, check_text
@@ -26,6 +28,10 @@ class Tokenizer:
         has_chat_template: whether `encode_chat` can be used.
         suppressed_ids: tokens that generation never draws.
         kind: the algorithm, in words.
+        text_frame: the ids that go before and after a text that is embedded.
+        prompts: by name, the prefixes that an embedding model's folder offers for its texts.
+        default_prompt: the one that it applies by itself, or "".
+        usual_length: the tokens at which sentence-transformers cuts a text, or None.
     """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -44,6 +50,11 @@ class Tokenizer:
         self.kind = codec.kind if codec else "none"
         if self.adds_bos and self.bos_id is None:
             raise ValueError(f"{file.path} asks for a BOS token but does not name one")
+        self.text_frame = _listed(self.bos_id if self.adds_bos else None), _listed(vocabulary.closing_id)
+        names = (key for key in file.metadata if key.startswith(PROMPTS))
+        self.prompts = {key.removeprefix(PROMPTS): file.setting(key, str) for key in names}
+        self.default_prompt = file.setting(DEFAULT_PROMPT, str, "")
+        self.usual_length = file.setting(USUAL_LENGTH, int, 0) or None
 
     @classmethod
     def from_file(cls, file: ModelFile) -> "Tokenizer":
@@ -58,12 +69,42 @@ class Tokenizer:
         """Those that the file recommends, by their names in `generate`, which takes them as its defaults."""
         return sampling_settings(self._vocabulary.file)
 
-    def encode(self, text: str, special: bool = False, bos: bool | None = None) -> list[int]:
-        """The ids of `text`. With `special`, the spelling of a control token becomes that token.
+    @overload
+    def encode(  # type: ignore[overload-overlap]
+        self, text: str, special: bool = False, bos: bool | None = None, eos: bool | None = None
+    ) -> list[int]: ...
 
-        BOS comes first where the file says so, or where `bos` does, and never twice.
+    @overload
+    def encode(
+        self, text: Sequence[str], special: bool = False, bos: bool | None = None, eos: bool | None = None
+    ) -> np.ndarray: ...
+
+    def encode(
+        self, text: Any, special: bool = False, bos: bool | None = None, eos: bool | None = None
+    ) -> Any:
+        """The ids of `text`. A list of texts gives one array [texts, longest], padded at the end with -1.
+
+        With `special`, the spelling of a control token becomes that token. BOS comes first where the file
+        says so, or where `bos` does, and never twice. EOS, or BERT's [SEP], comes last where an embedding
+        model's file says so, or where `eos` does.
         """
-        return self._encode(check_text(text, "the text"), special, self.adds_bos if bos is None else bos)
+        if not isinstance(text, list | tuple):
+            return self._framed(check_text(text, "the text"), special, bos, eos)
+        rows = [
+            self._framed(check_text(own, f"text {i:,}"), special, bos, eos) for i, own in enumerate(text, 1)
+        ]
+        ids = np.full((len(rows), max(map(len, rows), default=0)), -1, np.int32)
+        for place, row in zip(ids, rows, strict=True):
+            place[: len(row)] = row
+        return ids
+
+    def _framed(self, text: str, special: bool, bos: bool | None, eos: bool | None) -> list[int]:
+        ids = self._encode(text, special, self.adds_bos if bos is None else bos)
+        if not eos:
+            return ids + self.text_frame[1] if eos is None and self._vocabulary.embeds else ids
+        if not (end := self.text_frame[1] or _listed(self.eos_id)):
+            raise ValueError(f"{self._vocabulary.file.path} has no EOS token")
+        return ids + end
 
     def decode(self, ids: Iterable[int], special: bool = False) -> str:
         """The text of `ids`. Control tokens are left out unless `special` is true."""
@@ -205,6 +246,10 @@ class Tokenizer:
         return Conversation.checked(template, messages, tools, variables)
 
 
+def _listed(token: int | None) -> list[int]:
+    return [] if token is None else [token]
+
+
 # No token spans these places: before the space between two words, or after a line break between two lines.
 _LAST_BREAK = re.compile(r"(?s:.*)(?:(?<=\w)(?= \w)|(?<=\S\n)(?=\w))")
 _CONTEXT = 2
@@ -216,8 +261,8 @@ def ids_in_parts(tokenizer: Tokenizer, chunks: Iterable[str]) -> Iterator[list[i
     for chunk in chunks:
         if found := _LAST_BREAK.match(chunk):
             text += found[0]
-            yield tokenizer.encode(text)[known:]
+            yield tokenizer.encode(text, eos=False)[known:]
             text, chunk = text[-_CONTEXT:], chunk[found.end() :]
-            known = len(tokenizer.encode(text))
+            known = len(tokenizer.encode(text, eos=False))
         text += chunk
-    yield tokenizer.encode(text)[known:]
+    yield tokenizer.encode(text, eos=False)[known:]

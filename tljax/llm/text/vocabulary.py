@@ -13,8 +13,12 @@ from tljax.llm.text.pretokenizers import PRE_TOKENIZERS
 from tljax.llm.text.stream import Generated
 
 PREFIX = "tokenizer.ggml."
-_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
-_SWITCHED_OFF = ("normalizer.lowercase", "normalizer.strip_accents", "remove_extra_whitespaces")
+# Where a file names none. The key of the separator is misspelled in every GGUF.
+_USUAL_IDS = {
+    "llama": {"unknown": 0, "bos": 1, "eos": 2},
+    "bert": {"unknown": 100, "bos": 101, "seperator": 102},
+}
+_WORDPIECE_ONLY = ("normalizer.lowercase", "normalizer.strip_accents")
 # Files often leave a token's role unsaid, so llama.cpp knows some tokens by their text.
 # Fill-in-the-middle tokens, by the keys that would name them. Where one does, the texts mean nothing.
 _INFILL_MARKERS = {
@@ -38,15 +42,20 @@ class Vocabulary:
         self.model = file.setting(PREFIX + "model", str, "none")
         self.pre = "gemma4" if self.model == "gemma4" else file.setting(PREFIX + "pre", str, "default")
         rule = PRE_TOKENIZERS.get(self.pre) if self.model != "llama" else None
-        if rule and rule.needs_bos:
+        if self.model == "bert" or (rule and rule.needs_bos):
             file = replace(file, metadata=file.metadata | {PREFIX + "add_bos_token": True})
         self.file = file
         self.tokens = self.strings("tokens") if PREFIX + "tokens" in file.metadata else []
         self.ids = dict(zip(self.tokens, range(len(self.tokens)), strict=True))
-        for name in _SWITCHED_OFF:
+        for name in ("remove_extra_whitespaces", *_WORDPIECE_ONLY * (self.model != "bert")):
             if file.setting(PREFIX + name, bool, False):
                 raise ValueError(f"{file.path}: the setting {PREFIX}{name} is not supported")
         self.bos_id, self.eos_id, self.unknown_id = map(self._named, ("bos", "eos", "unknown"))
+        # What ends a text that is embedded, and whether the model is made for that.
+        self.closing_id = self.eos_id if file.setting(PREFIX + "add_eos_token", bool, False) else None
+        self.closing_id = self._named("seperator") if self.model == "bert" else self.closing_id
+        pooling = file.setting("general.architecture", str, "") + ".pooling_type"
+        self.embeds = self.model == "bert" or bool(np.any(file.metadata.get(pooling)))
         types = self.per_token("token_type", TokenType.NORMAL).astype(np.int64)
         stops = [*stop_texts(self._is_named), *(rule.stop_texts if rule else ())]
         unmarked = filter(looks_like_control, self._texts(types == TokenType.USER_DEFINED))
@@ -95,7 +104,7 @@ class Vocabulary:
         return self._named(role) is not None
 
     def _named(self, role: str) -> int | None:
-        default = _SENTENCEPIECE_IDS.get(role, -1) if self.model == "llama" else -1
+        default = _USUAL_IDS.get(self.model, {}).get(role, -1)
         # Converters write "none" as -1 or 2**32 - 1, and llama.cpp then keeps its default.
         candidates = (self.file.setting(f"{PREFIX}{role}_token_id", int, default), default)
         return next((index for index in candidates if 0 <= index < len(self.tokens)), None)
