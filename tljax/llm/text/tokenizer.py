@@ -26,6 +26,7 @@ class Tokenizer:
         stop_ids: every token that ends a turn or a text.
         adds_bos: whether the file asks for BOS before a text.
         has_chat_template: whether `encode_chat` can be used.
+        chat_template: its source, or "".
         suppressed_ids: tokens that generation never draws.
         kind: the algorithm, in words.
         text_frame: the ids that go before and after a text that is embedded.
@@ -47,6 +48,7 @@ class Tokenizer:
         self.adds_bos = codec is not None and file.setting(PREFIX + "add_bos_token", bool, codec.adds_bos)
         self.suppressed_ids = suppressed_ids(file, len(vocabulary.tokens))
         self.has_chat_template = self._chat is not None
+        self.chat_template = file.setting("tokenizer.chat_template", str, "")
         self.kind = codec.kind if codec else "none"
         if self.adds_bos and self.bos_id is None:
             raise ValueError(f"{file.path} asks for a BOS token but does not name one")
@@ -135,6 +137,18 @@ class Tokenizer:
         """
         chat = self._conversation(messages, tools, variables)
         return self._encode(chat.render(chat.messages, add_generation_prompt), True, self.adds_bos)
+
+    def render_chat(
+        self,
+        messages: Messages,
+        add_generation_prompt: bool = True,
+        *,
+        tools: Tools | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        """`encode_chat` as text, in which a control token and a message that spells one look alike."""
+        chat = self._conversation(messages, tools, variables)
+        return chat.render(chat.messages, add_generation_prompt).replace(SHIELD, "")
 
     def encode_chat_with_mask(
         self, messages: Messages, *, tools: Tools | None = None, variables: Mapping[str, Any] | None = None
