@@ -21,6 +21,7 @@ _YARN_KEYS = {"factor", "attention_factor", "beta_fast", "beta_slow", "mscale", 
 _YARN_KEYS |= {"attn_factor"}  # DeepSeek's Qwen 3 has it, and both transformers and llama.cpp ignore it.
 _KEYS = {
     "default": set(),
+    "mrope": set(),  # Qwen2-VL's name for the default. A text token has one position on all axes.
     "linear": {"factor"},
     "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
     "yarn": _YARN_KEYS,
