@@ -17,7 +17,7 @@ from tljax.ops._rows import row_dots, sum_in_order
 class Activation:
     """Makes the hidden units: a function of the gate times `up`, or of `up` if there is no gate."""
 
-    function: Callable[[Array], Array]
+    function: Callable[..., Array]
     gated: bool = True
 
     def __call__(self, *products: Array) -> Array:
@@ -68,9 +68,16 @@ class SharedExpert(FeedForward):
 
     def __call__(self, ctx: Context, x: Array, stream: Array) -> Array:
         shared_out = is_shared_out(ctx.mesh, self.width)
-        products = ctx.linear(x, *self.activation.stems("_shexp"), shared_out=shared_out)
+        products = ctx.linear(
+            x, *self.activation.stems("_shexp"), fusions=self.fusions, shared_out=shared_out
+        )
         (y,) = ctx.linear(self.activation(*products), "ffn_down_shexp")
         return y * ops.sigmoid(row_dots(x, ctx.weights["ffn_gate_inp_shexp.weight"])) if self.gated else y
+
+    @property
+    def fusions(self) -> Fusions:
+        parts = dict.fromkeys(self.activation.stems("_shexp"), self.width)
+        return {"ffn_up_shexp": parts} if self.activation.gated else {}
 
     def slots(self, width: int) -> Slots:
         slots = self.activation.slots(self.width, width, "_shexp")
@@ -103,7 +110,8 @@ class Experts(FeedForward):
     @property
     def fusions(self) -> Fusions:
         parts = dict.fromkeys(self.activation.stems("_exps"), self.width)
-        return {"ffn_gate_up_exps": parts} if self.activation.gated else {}
+        own = {"ffn_gate_up_exps": parts} if self.activation.gated else {}
+        return own | self.shared.fusions if self.shared else own
 
     def slots(self, width: int) -> Slots:
         slots = self.router.slots(width)
