@@ -5,6 +5,7 @@ cannot give raw bytes.
 """
 
 import itertools
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -18,9 +19,13 @@ from tljax.llm.files.disk import (
     truncated,
 )
 from tljax.llm.files.model_file import FLOAT_DTYPES, Tensor, shown
+from tljax.llm.files.pretrained import mxfp4
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+# The bytes of an element. A model may also hold the parts of MXFP4 matrices, and constants.
+_FLOATS = {name: dtype.itemsize for name, dtype in FLOAT_DTYPES.items()}
+_INTEGERS = {mxfp4.BYTES: 1, "I64": 8}
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -46,14 +51,15 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
     for number, name in enumerate(names, 1):
         if not (folder / name).exists():
             raise FileNotFoundError(f"shard {number} of {len(names)} is missing: {folder / name}")
-        shard = read_safetensors(folder / name)
+        shard = read_safetensors(folder / name, integers=True)
         if repeated := tensors.keys() & shard.keys():
             raise ValueError(f"{folder} holds tensor {shown(min(repeated))} in two shards")
         tensors |= shard
-    return tensors
+    return mxfp4.joined(folder, tensors)
 
 
-def read_safetensors(path: Path) -> dict[str, Tensor]:
+def read_safetensors(path: Path, integers: bool = False) -> dict[str, Tensor]:
+    """With `integers`, a tensor that is no module's weight or bias need not be floats."""
     length = int.from_bytes(check_downloaded(path)[:8], "little")
     if length > MAX_TEXT_BYTES:
         raise ValueError(f"{path} is not a safetensors file: it claims a header of {length:,} bytes")
@@ -64,7 +70,9 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
         stream.seek(8)
         entries = parse_json(path, stream.read(length))
     entries.pop("__metadata__", None)
-    tensors = {name: _tensor(path, opened, 8 + length, name, entry) for name, entry in entries.items()}
+    tensors = {
+        name: _tensor(path, opened, 8 + length, name, entry, integers) for name, entry in entries.items()
+    }
     # The format has no gaps, which is all that shows bytes to have moved.
     bounds = [0, *itertools.chain(*sorted(entry["data_offsets"] for entry in entries.values()))]
     if bounds[::2] != [*bounds[1::2], opened.st_size - 8 - length]:
@@ -72,17 +80,18 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def _tensor(path: Path, opened: os.stat_result, start: int, name: str, entry: Any) -> Tensor:
+def _tensor(path: Path, opened: os.stat_result, start: int, name: str, entry: Any, integers: bool) -> Tensor:
+    sizes = _FLOATS | _INTEGERS if integers and not name.endswith((".weight", ".bias")) else _FLOATS
     match entry:
         case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [int(begin), int(end)]} if (
             begin >= 0 and all(isinstance(size, int) and size >= 0 for size in shape)
         ):
-            if dtype not in FLOAT_DTYPES:
+            if dtype not in sizes:
                 raise ValueError(f"{path}: tensor {shown(name)} is {shown(dtype)}; expected F32, F16 or BF16")
             read = Span(path.absolute(), opened, start + begin, end - begin)
             tensor = Tensor(name, dtype, tuple(shape) or (1,), read)
             if start + end > opened.st_size:
                 raise truncated(path, start + end, opened.st_size)
-            if tensor.nbytes == end - begin:
+            if math.prod(shape) * sizes[dtype] == end - begin:
                 return tensor
     raise ValueError(f"{path} has a corrupt header: the entry of tensor {shown(name)} is inconsistent")
