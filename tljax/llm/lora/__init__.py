@@ -4,5 +4,6 @@ from tljax.llm.files.adapter import load, save
 from tljax.llm.files.peft import save_peft
 from tljax.llm.lora.initialization import init
 from tljax.llm.lora.objective import dpo_loss, loss
+from tljax.llm.model.adapter import restored
 
-__all__ = ["dpo_loss", "init", "load", "loss", "save", "save_peft"]
+__all__ = ["dpo_loss", "init", "load", "loss", "restored", "save", "save_peft"]

@@ -1,13 +1,16 @@
 """Activations together with their gradients."""
 
+import contextlib
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from tljax.llm.model.forward import Model, record
+from tljax.llm.model.hooks import is_tracing
 
 
 def site_gradients(
@@ -29,7 +32,10 @@ def site_gradients(
             raise ValueError(f"`metric` should give one number, got the shape {jnp.shape(value)}")
         return value, seen
 
-    shapes = jax.eval_shape(lambda: record(model, tokens, sites)[1])
-    gradients, seen = jax.grad(measured, has_aux=True)(jax.tree.map(jnp.zeros_like, shapes))
+    # On Explicit axes, JAX can start a gradient only with the mesh set.
+    is_unset = isinstance(model.mesh, Mesh) and jax.sharding.get_abstract_mesh().empty and not is_tracing()
+    with jax.set_mesh(model.mesh) if is_unset else contextlib.nullcontext():
+        shapes = jax.eval_shape(lambda: record(model, tokens, sites)[1])
+        gradients, seen = jax.grad(measured, has_aux=True)(jax.tree.map(jnp.zeros_like, shapes))
     order = [site for site in model.config.sites if site in seen]
     return {site: seen[site] for site in order}, {site: gradients[site] for site in order}
