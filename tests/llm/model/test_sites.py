@@ -38,7 +38,7 @@ def test_a_hook_on_the_final_norm_applies_everywhere(model):
         np.testing.assert_allclose(logits, expected, atol=1e-4)
     scores = np.take_along_axis(jax.nn.log_softmax(expected[:, :-1]), IDS[:, 1:, None], -1)[..., 0]
     np.testing.assert_allclose(llm.log_probs(doubled, IDS), scores, atol=1e-4)
-    with pytest.raises(ValueError, match="asks for positions, which model.logits does not have"):
+    with pytest.raises(ValueError, match=r"asks for positions, which model\.logits does not have"):
         model.with_hooks({"final_norm": lambda x, positions: x}).logits(stream)
 
 
