@@ -7,8 +7,9 @@ import pytest
 from tests.llm.lora.runs import OPTIONS, RECORDS, curve, read_metrics, write_inputs, write_lines
 from tljax import llm
 from tljax.cli import evaluate, main, program, shared
-from tljax.llm import evaluation, lora
+from tljax.llm import lora
 from tljax.llm.compress.calibration import tokens
+from tljax.llm.evaluation import records
 
 SAME = [record | {"completion": "the cat is"} for record in RECORDS]
 # Eight fill a batch, so the last three are in another.
@@ -70,14 +71,14 @@ def test_evaluate_never_scores_an_earlier_turn():
 def test_long_records_are_evaluated_in_smaller_batches(monkeypatch):
     model, tokenizer = llm.load("model.gguf")
     together = llm.evaluate(model, tokenizer, RECORDS[:3])
-    monkeypatch.setattr(evaluation, "_BATCH_TOKENS", 1)
+    monkeypatch.setattr(records, "_BATCH_TOKENS", 1)
     alone = llm.evaluate(model, tokenizer, RECORDS[:3])
     assert [a.loss for a in alone.answers] == pytest.approx([a.loss for a in together.answers], rel=1e-4)
 
 
 def test_an_interrupted_evaluation_keeps_the_old_answers(trained, monkeypatch):
     def interrupted(*_):
-        yield evaluation.Answer(None, None, None, None, 2.0, 1, None)
+        yield records.Answer(None, None, None, None, 2.0, 1, None)
         raise KeyboardInterrupt
 
     old = write_lines(trained / "old.jsonl", [{"loss": 1.0, "tokens": 3}]).read_bytes()

@@ -8,7 +8,7 @@ from tests.llm.tiny_models import write_tiny_model
 from tljax import llm
 from tljax.llm import decoding
 from tljax.llm.decoding import Decoder
-from tljax.llm.evaluation import cut_windows
+from tljax.llm.evaluation.text import cut_windows
 
 GREEDY = {"temp": 0, "max_tokens": 8}
 

@@ -5,7 +5,7 @@ import argparse
 from tljax._extras import require
 from tljax.cli.shared import OpenedModel, add_model_options, add_text_options
 from tljax.llm.data.sources import read_text
-from tljax.llm.evaluation import Comparison, cut_windows, window_scores
+from tljax.llm.evaluation.text import Comparison, cut_windows, window_scores
 from tljax.llm.files import open_model
 from tljax.llm.files.loading import read_config, read_model
 

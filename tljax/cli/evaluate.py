@@ -1,8 +1,9 @@
-"""Measure the loss on a data set, and how many answers match exactly."""
+"""Measure the loss on a data set, and how many answers or choices are right."""
 
 import argparse
 import contextlib
 import json
+import math
 import warnings
 
 import jax
@@ -18,7 +19,7 @@ from tljax.cli.shared import (
     with_flags,
 )
 from tljax.llm import data
-from tljax.llm.evaluation import UNSCORED, Evaluation, answer_each
+from tljax.llm.evaluation.records import UNSCORED, Evaluation, answer_each
 from tljax.llm.files.outputs import check_output, replacing
 
 
@@ -39,7 +40,13 @@ def run(args: argparse.Namespace) -> None:
     tokenizer, context = opened.tokenizer, opened.config.context_length
     with warnings.catch_warnings(action="ignore", category=data.DataWarning):  # The summary says it all.
         examples = data.read(
-            args.data, tokenizer, args.max_length, args.columns, context=context, encoding=args.encoding
+            args.data,
+            tokenizer,
+            args.max_length,
+            args.columns,
+            context=context,
+            encoding=args.encoding,
+            choices=True,
         )
     say(with_flags(examples.summary()))
     answers = []
@@ -56,6 +63,15 @@ def run(args: argparse.Namespace) -> None:
         print(f"chosen is likelier: {result.preferred:.4f}")
     if result.unscored:
         say(f"{result.unscored:,} of {examples.records:,} {UNSCORED}")
+    if result.accuracy is not None:
+        by_length = _share([answer.correct_by_length for answer in answers], result.accuracy_by_length_error)
+        print(f"accuracy by length, {by_length}")
+        print(f"accuracy, {_share([answer.correct for answer in answers], result.accuracy_error)}")
     if result.exact_match is not None:
-        matches, asked = sum(bool(answer.match) for answer in answers), examples.records - result.unscored
-        print(f"exact match, {matches:,} of {asked:,}: {result.exact_match:.4f}")
+        print(f"exact match, {_share([answer.match for answer in answers])}")
+
+
+def _share(flags: list[bool | None], error: float | None = None) -> str:
+    right, asked = flags.count(True), len(flags) - flags.count(None)
+    spread = "" if error is None or math.isnan(error) else f" (standard error {error:.4f})"
+    return f"{right:,} of {asked:,}{spread}: {right / asked:.4f}"

@@ -5,7 +5,7 @@ import argparse
 from tljax._extras import require
 from tljax.cli.shared import OpenedModel, add_model_options, add_text_options
 from tljax.llm.data.sources import read_text
-from tljax.llm.evaluation import cut_windows, running_perplexity
+from tljax.llm.evaluation.text import cut_windows, running_perplexity
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,6 +1,7 @@
 """A cache driven from Python. Two fixed shapes serve every length, so nothing compiles twice."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -43,23 +44,26 @@ def _on_own_devices(method: Method) -> Method:
 
 
 class Decoder:
-    """A model and the cache of some sequences. `tokens[row]` lists what the cache holds for each."""
+    """A model and the cache of some sequences. `tokens[row]` lists what the cache holds for each.
+
+    `planned` tells LongRoPE a length that the sequences will reach.
+    """
 
     tokens: list[list[int]]
     cache: Cache
-    _mark: tuple[int, dict[int, Any]] | None
+    _mark: tuple[list[int], dict[int, Any]] | None
 
-    def __init__(self, model: Model, rows: int = 1) -> None:
+    def __init__(self, model: Model, rows: int = 1, planned: int = 0) -> None:
         sharding: Any = jnp.asarray(model.embedding.data if model.norm is None else model.norm).sharding
         if model.mesh is None and isinstance(sharding, NamedSharding):  # The caller copied it to a mesh.
             model = replace(model, mesh=sharding.mesh)
-        self.model, self._device = model, next(iter(sharding.addressable_devices))
+        self.model, self.device, self._planned = model, next(iter(sharding.addressable_devices)), planned
         if model.mesh is None and model.updates:  # An adapter may have been trained on a mesh.
             self.model = replace(model, updates=self.put(model.updates))
         sites = {name.rpartition(".")[2] for name in model.hooks}
         self._hooks_inside_blocks = bool(sites - {"embed", "out", "final_norm"})
         self._is_long = [False] * rows
-        self._start_empty(kv_cache.first_capacity(self._device, "attn_pattern" in sites))
+        self._start_empty(kv_cache.first_capacity(self.device, "attn_pattern" in sites))
 
     def read(self, tokens: Sequence[Sequence[int]]) -> Iterator[Array]:
         """Append tokens to each sequence, yielding the features of each padded chunk."""
@@ -85,29 +89,36 @@ class Decoder:
         self.tokens, self._is_long = [[*self.tokens[row]] for row in rows], [self._is_long[r] for r in rows]
         self.cache, self._mark = cache, None
 
+    def forked(self, rows: Sequence[int]) -> "Decoder":
+        """`repeat`, into a new decoder."""
+        other = copy.copy(self)
+        other.repeat(rows)
+        return other
+
     @_on_own_devices
     def mark(self) -> None:
         """Make this a point that `rewind` can return to, by copying the states that tokens overwrite."""
         states = {i: jax.tree.map(jnp.copy, self.cache.layers[i]) for i in self.overwritten_layers()}
-        self._mark = (max(map(len, self.tokens)), states)
+        self._mark = (list(map(len, self.tokens)), states)
+
+    @_on_own_devices
+    def return_to_mark(self) -> None:
+        """Each sequence goes back to its own length there. The cache must not have grown since."""
+        assert self._mark is not None
+        lengths, states = self._mark
+        self._keep(lengths, jax.tree.map(jnp.copy, states))
 
     @_on_own_devices
     def rewind(self, length: int) -> None:
         """Keep at most `length` tokens. A model that overwrites its states goes back to the mark, or to 0."""
         if length >= max(map(len, self.tokens)):
             return
-        layers = self.cache.layers
-        if self.overwritten_layers():
-            if self._mark is None or self._mark[0] > length:
-                self._start_empty(self.cache.capacity)
-                return
-            length, states = self._mark
-            layers = tuple(
-                jax.tree.map(jnp.copy, states[i]) if i in states else own for i, own in enumerate(layers)
-            )
-        tokens = [held[:length] for held in self.tokens]
-        lengths = self.put(np.array(list(map(len, tokens)), np.int32))
-        self.tokens, self.cache = tokens, replace(self.cache, layers=layers, lengths=lengths)
+        if not self.overwritten_layers():
+            self._keep([length] * len(self.tokens), {})
+        elif self._mark is None or max(self._mark[0]) > length:
+            self._start_empty(self.cache.capacity)
+        else:
+            self.return_to_mark()
 
     @_on_own_devices
     def make_room(self, length: int) -> None:
@@ -125,16 +136,23 @@ class Decoder:
         """Arrays on the model's device, or on all of its devices."""
         mesh = self.model.mesh
         return (
-            jax.device_put(values, make_single_device_sharding(self._device))
+            jax.device_put(values, make_single_device_sharding(self.device))
             if mesh is None
             else copied(values, mesh)
         )
+
+    def _keep(self, lengths: Sequence[int], states: dict[int, Any]) -> None:
+        tokens = [held[:length] for held, length in zip(self.tokens, lengths, strict=True)]
+        layers = tuple(states.get(i, own) for i, own in enumerate(self.cache.layers))
+        counts = self.put(np.array(list(map(len, tokens)), np.int32))
+        self.tokens, self.cache = tokens, replace(self.cache, layers=layers, lengths=counts)
 
     def _prepare_for(self, counts: Sequence[int]) -> None:
         lengths = [len(held) + count for held, count in zip(self.tokens, counts, strict=True)]
         self.make_room(max(lengths))
         if rope := self.model.config.long_rope:
-            is_long, held = [length > rope.original_context for length in lengths], self.tokens
+            is_long = [max(length, self._planned) > rope.original_context for length in lengths]
+            held = self.tokens
             if is_long != self._is_long:  # All of a sequence's keys change with LongRoPE's factors.
                 self._is_long = is_long
                 self._start_empty(self.cache.capacity)
@@ -144,7 +162,7 @@ class Decoder:
     def _chunks(self, tokens: Sequence[Sequence[int]]) -> Iterator[Array]:
         config, hidden = self.model.config, None
         share = config.experts.used / config.experts.count if config.experts else 1
-        size = kv_cache.chunk_size(len(tokens), share, self._device)
+        size = kv_cache.chunk_size(len(tokens), share, self.device)
         size = min(size, most_at_once(config, self.cache.capacity) or size)
         for first in range(0, max(map(len, tokens)), size):
             chunk = padded([new[first : first + size] for new in tokens], size)
@@ -160,7 +178,7 @@ class Decoder:
     @_on_own_devices
     def _start_empty(self, capacity: int) -> None:
         self.tokens, self._mark = [[] for _ in self._is_long], None
-        with jax.default_device(self._device):
+        with jax.default_device(self.device):
             cache = self.model.init_cache(capacity, len(self.tokens))
         if self.model.config.long_rope:
             planned: Any = np.array(self._is_long, np.int32) * self.model.config.context_length

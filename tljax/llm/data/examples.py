@@ -43,6 +43,15 @@ class Pair(NamedTuple):
     rejected: Example
 
 
+class Candidates(NamedTuple):
+    """A question's choices as answers to one prompt, each with the token that ends it."""
+
+    prompt: np.ndarray
+    answers: list[np.ndarray]
+    texts: list[str]
+    right: int
+
+
 class Examples(Sequence[Any]):
     """A sequence of `Example`, or of `Pair` if `are_pairs`, kept in five bytes a token.
 
@@ -53,6 +62,7 @@ class Examples(Sequence[Any]):
         records: how many were read. A plain text is one.
         split: how many conversations became several examples.
         unused: the keys, and the parts of the file, that were not used.
+        choices: if `read` was asked for them, the `Candidates` of each multiple-choice example, by index.
     """
 
     def __init__(self, name: str, max_length: int | None) -> None:
@@ -60,6 +70,7 @@ class Examples(Sequence[Any]):
         self.digest, self.are_pairs = "", False
         self.records = self.truncated = self.skipped = self.split = 0
         self.unused: list[str] = []
+        self.choices: dict[int, Candidates] = {}
         self._tokens, self._mask, self._ends = array("i"), bytearray(), array("q", [0])
         self._has_last_answer = bytearray()
 

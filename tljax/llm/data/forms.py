@@ -26,6 +26,8 @@ from tljax.llm.text.template import shared_length
 # The fields that follow the question in its turn, in this order. The choices come last.
 _MATERIAL = ("input", "context", "passage", "schema")
 _CHOICE_COLUMN = re.compile(r"(?:(?:option|choice)_?([a-j]|\d)|([a-j]))")
+# How an answer may name a choice, from its label, its text and its label in lower case.
+_CHOICE_STYLES = ("{1}", "{0}", "{2}", "{0}.", "{0})", "({0})", "{0}. {1}", "{0}) {1}", "({0}) {1}")
 _BOOKKEEPING = re.compile(
     r"(.*_)?(id|ids|idx|index|uid|uuid|guid|hash|url|timestamp)|qid|#|no\.?|nr\.?|row|_?index_level_\d+_?"
     r"|(data_)?source|origin|dataset|subset|split|lang|language|licen[sc]e|author"
@@ -39,10 +41,18 @@ _LABEL_ID = re.compile(r"(.*_)?(label|class|category|intent|topic|target|answer|
 _WHOLE_NUMBER = re.compile(r"\s*(-?\d+)(\.0)?\s*")
 
 
+class Choices(NamedTuple):
+    """The answers that a question allows, each written as the right one is."""
+
+    texts: list[str]
+    right: int
+
+
 class Dialogue(NamedTuple):
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
     variables: dict[str, Any] | None = None
+    choices: Choices | None = None  # for the last message
 
 
 class Segments(NamedTuple):
@@ -195,10 +205,10 @@ def _question_and_answer(fields: Fields, unused: list[str]) -> Dialogue:
     answered = answered or fields.one("completion") or fields.one("label")
     question, choices = _question(fields, asked, unused), _choices(fields)
     if (choices or fields.find("choices")) and not fields.holds_messages(answered):
-        answer = [turn("assistant", _picked(fields, answered or "", choices))]
-    else:
-        answer = _answer(fields, answered, unused)
-    return _dialogue(fields, _given(question) + answer, unused)
+        picked = _picked(fields, answered or "", choices)
+        dialogue = _dialogue(fields, [*_given(question), turn("assistant", picked)], unused)
+        return dialogue._replace(choices=_written_like(picked.strip(), choices))
+    return _dialogue(fields, _given(question) + _answer(fields, answered, unused), unused)
 
 
 def _preference(fields: Fields, unused: list[str]) -> Preference | Continuations:
@@ -396,6 +406,15 @@ def _picked(fields: Fields, name: str, choices: dict[str, str]) -> str:
         what = "both a choice and an index" if indexed else f"not an index from 0 to {len(texts) - 1}"
         raise ValueError(f"{cause}, which is {what}: give the choice's letter instead")
     return indexed
+
+
+def _written_like(answer: str, choices: dict[str, str]) -> Choices | None:
+    """None for an answer in its own words, which can only be compared with generated text."""
+    for style in _CHOICE_STYLES:
+        written = (style.format(label, text.strip(), label.lower()) for label, text in choices.items())
+        if answer in (texts := list(dict.fromkeys(filter(None, written)))) and len(texts) > 1:
+            return Choices(texts, texts.index(answer))
+    return None
 
 
 def _answer(fields: Fields, name: str | None, unused: list[str]) -> list[Message]:

@@ -7,9 +7,11 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from tljax._extras import require
-from tljax.llm.data.examples import Examples
-from tljax.llm.data.fields import Columns, check_columns, normal
+from tljax.llm.data.examples import Candidates, Example, Examples
+from tljax.llm.data.fields import Columns, check_columns, normal, turn
 from tljax.llm.data.forms import Content, Continuations, Dialogue, Preference, Segments, read_record
 from tljax.llm.data.sources import PlainText, Source, name_of, records_of
 from tljax.llm.text import Tokenizer
@@ -37,6 +39,7 @@ def read(
     *,
     context: int | None = None,
     encoding: str | None = None,
+    choices: bool = False,
 ) -> Examples:
     """Turn records into examples, each with `tokens` and the `mask` of those to learn.
 
@@ -50,6 +53,7 @@ def read(
             leaves a column out, and `{"sheet": "Train"}` chooses a workbook's sheet.
         context: the model's context length. Without `max_length`, a longer record is refused.
         encoding: that of a text file with no byte order mark, if it is not UTF-8.
+        choices: also encode each choice of a multiple-choice record as its answer, in `examples.choices`.
 
     Raises:
         ValueError: for a record that cannot be read as it was meant, with its file and line.
@@ -62,7 +66,7 @@ def read(
             raise ValueError(f"max_length should be a whole number of at least 2, got {max_length!r}")
         max_length = min(max_length, context or max_length)
     examples, (columns, sheet) = Examples(name_of(source), max_length), check_columns(columns)
-    reader = _Reader(examples, tokenizer, columns, context)
+    reader = _Reader(examples, tokenizer, columns, context, choices)
     records = records_of(source, columns, sheet, encoding, examples.unused)
     with require("tqdm").tqdm(records, "tokenizing", unit="record", leave=False, delay=2) as shown:
         for place, record in shown:
@@ -80,13 +84,13 @@ def read(
 
 class _Reader:
     def __init__(
-        self, examples: Examples, tokenizer: Tokenizer, columns: Columns, context: int | None
+        self, examples: Examples, tokenizer: Tokenizer, columns: Columns, context: int | None, choices: bool
     ) -> None:
         self._examples, self._tokenizer, self._columns, self._context = examples, tokenizer, columns, context
         self._eos = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
         self._digest = hashlib.sha256()
         self._unseen = {normal(name): name for name in columns.values() if name}
-        self._has_tried_names = False
+        self._has_tried_names, self._wants_choices = False, choices
 
     def add(self, record: Any) -> None:
         examples = self._examples
@@ -140,9 +144,30 @@ class _Reader:
             examples.split += len(parts) > 1
             if len(parts) > 1:
                 self._digest.update(b"split")  # A run that had it whole had other steps.
+            is_asked = self._wants_choices and content.choices is not None and bool(parts)
+            candidates, count = self._candidates(content) if is_asked else None, len(examples)
             for part in parts:
-                self._keep(part, is_last=part is parts[-1])
+                self._keep(part, is_last=part is parts[-1] and is_asked == bool(candidates))
+            if candidates and len(examples) > count and examples.has_last_answer(len(examples) - 1):
+                examples.choices[len(examples) - 1] = candidates
             self._note_unused_names(content)
+
+    def _candidates(self, dialogue: Dialogue) -> Candidates | None:
+        """None if `max_length` cuts any. The record's reasoning is left out, as it gives the answer away."""
+        assert dialogue.choices
+        question = dialogue.messages[:-1]
+        answers = ([*question, turn("assistant", text)] for text in dialogue.choices.texts)
+        sides = [self._dialogue(dialogue._replace(messages=messages), None)[-1] for messages in answers]
+        self._check_length(*sides)
+        each = [Example(np.array(ids, np.int32), np.array(mask)) for ids, mask in sides]
+        start, ends = (
+            min(len(own.prompt) for own in each),
+            [len(own.prompt) + len(own.answer) for own in each],
+        )
+        if max(ends) > (self._examples.max_length or max(ends)):
+            return None
+        rests = [own.tokens[start:end].copy() for own, end in zip(each, ends, strict=True)]
+        return Candidates(each[0].tokens[:start], rests, *dialogue.choices)
 
     def _keep(self, *sides: Encoded, is_last: bool = True) -> None:
         self._check_length(*sides)
@@ -165,7 +190,7 @@ class _Reader:
                 self._examples.unused.append("a message's name")
 
     def _dialogue(self, dialogue: Dialogue, max_length: int | None) -> list[Encoded]:
-        messages, tools, variables = dialogue
+        messages, tools, variables, _ = dialogue
         if self._tokenizer.has_chat_template:
             return self._tokenizer.encode_answers(
                 messages, tools=tools, variables=variables, max_length=max_length

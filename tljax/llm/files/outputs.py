@@ -31,6 +31,7 @@ _PEFT_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_mode
 # Of the files that a model's or an adapter's folder is read from.
 _FOLDER_SUFFIXES = {".safetensors", ".json", ".jinja", ".model", ".txt"}
 _ANSWER_KEYS = {"prompt", "expected", "answer", "match", "loss", "tokens", "preferred"}
+_ANSWER_KEYS |= {"correct", "correct_by_length", "choices"}
 _MOST_LINE_BYTES = 64 << 20
 
 
