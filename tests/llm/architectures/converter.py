@@ -21,7 +21,7 @@ def convert(source, folder):
     for kind in (converter, getattr(converter, "Ministral3Model", converter)):
         kind.set_vocab, kind.get_vocab_base_pre = kind._set_vocab_gpt2, lambda *_: "gpt-2"
     sys.argv = ["convert", folder, "--outtype", "f32", "--outfile", f"{folder}/converted.gguf"]
-    sys.argv += ["--no-mtp"] * config["model_type"].startswith("qwen3_5")
+    sys.argv += ["--no-mtp"] * config["model_type"].startswith(("qwen3_5", "qwen3_next", "qwen4"))
     runpy.run_path(f"{source}/convert_hf_to_gguf.py", run_name="__main__")
 
 

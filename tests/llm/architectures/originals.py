@@ -43,11 +43,17 @@ def as_saved(variant):
         tower = {"vision_config": dict(QWEN_TOWER if outer.startswith("qwen") else TOWER)}
         if outer == "gemma4_unified":  # It has an embedder for patches in place of a tower.
             tower = {"vision_config": {"mm_embed_dim": 16, "output_proj_dims": 16, "mm_posemb_size": 4}}
+        if outer == "qwen2_vl":  # Its `hidden_size` is that of its output.
+            tower["vision_config"]["embed_dim"] = 16
         config = AutoConfig.for_model(outer, text_config=config.to_dict(), **tower)
     with tempfile.TemporaryDirectory() as folder:
         auto_class(variant).from_config(config).save_pretrained(folder)
         with safe_open(Path(folder, "model.safetensors"), "np") as weights:
             shapes = {name: weights.get_slice(name).get_shape() for name in weights.keys()}  # noqa: SIM118
+            for name in filter(lambda name: weights.get_slice(name).get_dtype() == "I64", list(shapes)):
+                shapes[name] = {"integers": weights.get_tensor(name).tolist()}
+        if outer == "qwen3_vl_moe":  # Its experts are published transposed, and only so can be converted.
+            shapes |= {name: [n[0], n[2], n[1]] for name, n in shapes.items() if ".experts." in name}
         saved = json.loads(Path(folder, "config.json").read_text())
     return {key: value for key, value in saved.items() if key != "transformers_version"}, shapes
 

@@ -21,10 +21,15 @@ STORED_PART = np.s_[29::30, :12]
 
 def seeded_weight(name, shape, model_type):
     """transformers starts with unit norms and faint layers, which would hide most mistakes."""
+    if isinstance(shape, dict):  # constants, and no weights
+        return np.array(shape["integers"], np.int64)
     values = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape, np.float32)
     if len(shape) > 1:
         return values * np.float32(shape[-1] ** -0.5)
-    centred = model_type.startswith(("gemma2", "gemma3", "qwen3_5")) and "linear_attn.norm" not in name
+    centred = (
+        model_type.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next", "qwen4"))
+        and "linear_attn.norm" not in name
+    )
     middle = -2 if name.endswith("A_log") else 0 if centred or name.endswith("bias") else 1
     return values * np.float32(0.2) + np.float32(middle)
 

@@ -66,6 +66,7 @@ def test_logits_patterns_and_a_gradient_equal_transformers(variant):
     np.testing.assert_allclose(whole, logits, atol=TOLERANCE, rtol=0)
     # Granite scales its embeddings after the module, and Gemma within it.
     scale = variant.ours.config.embedding_scale if variant.name.startswith("granite") else 1
+    gradient = gradient.reshape(len(TOKENS), -1, variant.ours.config.width).sum(1)  # over copies in a stream
     assert relative_error(gradient * scale, seen[0].grad[0].numpy()) < TOLERANCE
 
     cache, pieces = variant.ours.init_cache(len(TOKENS)), []

@@ -46,7 +46,8 @@ class Budget:
             if name in slots
             and usual[name] != "F32"
             and name not in by_hand
-            and not name.startswith("per_layer_")
+            and slots[name].is_matrix
+            and name.startswith(("blk.", "token_embd.", "output."))
         }
         self.smallest = usual | {name: ladder[0] for name, ladder in self.options.items()}
         if (least := self._size_with(self.smallest)) > size:

@@ -13,7 +13,7 @@ from tljax.llm.families.gguf_keys import Changes, Keys
 from tljax.llm.files.model_file import HAS_TOWER, ModelFile, Tensor, shown
 from tljax.llm.model.attention import Attention
 from tljax.llm.model.block import Block, FeedForward
-from tljax.llm.model.config import Config, Origin
+from tljax.llm.model.config import Config, Origin, stem_of
 from tljax.llm.model.ends import Ends
 from tljax.llm.model.feed_forward import MLP, Experts, SharedExpert
 from tljax.llm.model.rope import Rope
@@ -129,6 +129,10 @@ class Family:
         """What `read_keys` reads, from config.json."""
         return {}
 
+    def regrouped(self, tensors: list[Tensor], config: ModelFile) -> tuple[list[Tensor], Written]:
+        """Tensors under a checkpoint's names, split or joined as the GGUF's are, and any keys they held."""
+        return tensors, {}
+
     def convert(self, stem: str, tensor: Tensor, model: Config, config: ModelFile) -> Tensor:
         """A checkpoint's tensor with the values that the GGUF has, where they differ."""
         return tensor
@@ -140,6 +144,10 @@ class Family:
         if shape[0] % model.head_dim:
             raise ValueError(f"the rows of {stem} do not make heads of {model.head_dim} in pairs")
         return 0, np.arange(shape[0]).reshape(-1, 2, model.head_dim // 2).swapaxes(1, 2).ravel()
+
+    def interleaving(self, stem: str, model: Config) -> np.ndarray | None:
+        """For a fused matrix whose parts take turns: its row at each place of the parts, laid end to end."""
+        return None
 
     def has_tower(self, config: Config) -> bool:
         """Whether transformers loads it with a vision tower, which moves the layers that PEFT adapts."""
@@ -185,7 +193,7 @@ class Family:
 
     def converted(self, tensor: Tensor, model: Config, config: ModelFile) -> Tensor:
         """`tensor` has its GGUF name already. Vectors and routers become F32, as in llama.cpp's converter."""
-        stem = tensor.name.split(".")[2 if tensor.name.startswith("blk.") else 0]
+        stem = stem_of(re.sub(r"\.(weight|bias|scale)$", "", tensor.name))
         own = self.convert(stem, tensor, model, config)
         own = mapped(own, np.asarray) if len(own.shape) == 1 or stem == "ffn_gate_inp" else own
         if (found := self.reordering(stem, own.shape, model)) is None:

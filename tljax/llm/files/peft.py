@@ -215,9 +215,10 @@ class PeftFolder:
         family, settings = family_of(file), ModelFile(file.path, {}, {})
         if file.path.is_dir():
             settings, _ = read_config_json(file.path / "config.json")
+        saved, _ = family.regrouped(list(self._saved.values()), settings)
         found = {
             tensor.name: family.converted(tensor, config, settings)
-            for tensor in renamed(self._folder, self._saved.values(), family)
+            for tensor in renamed(self._folder, saved, family)
             if not is_unused(tensor.name, config)
         }
         for name in found.keys() - file.tensors.keys() - {HEAD}:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tljax.llm.families import FAMILIES
 from tljax.llm.model.adapter import Adapter, LowRank, Targets
-from tljax.llm.model.config import Config
+from tljax.llm.model.config import Config, stem_of
 
 # By a matrix's name, the maps that it holds, each with its count of rows.
 Groups = Mapping[str, Mapping[str, int]]
@@ -55,13 +55,13 @@ class PeftLayout:
         """The path of a target's module. For experts, that of their parameter."""
         if not name.startswith("blk."):
             return "lm_head" if name == "output" else prefix + self._family.module_of(name)
-        _, layer, stem = name.split(".")
+        _, layer, stem = name.split(".", 2)
         return f"{prefix}layers.{layer}.{self._family.module_of(stem)}"
 
     def _fusion(self, name: str) -> dict[str, int]:
         if not name.startswith("blk."):
             return {}
-        _, layer, stem = name.split(".")
+        _, layer, stem = name.split(".", 2)
         parts = self._config.blocks[int(layer)].fusions.get(stem, {})
         return {f"blk.{layer}.{part}": rows for part, rows in parts.items()}
 
@@ -70,13 +70,20 @@ class PeftLayout:
         return parts if parts and next(iter(parts)) not in targets else {name: targets[name][-2]}
 
     def _moved(self, adapter: Adapter, before: Groups, after: Groups, undo: bool) -> dict[str, LowRank]:
-        parts = _regrouped(adapter, before, self._apart)
-        return _regrouped(
-            {name: self._reordered(name, part, undo) for name, part in parts.items()}, self._apart, after
-        )
+        parts = _regrouped(self._interleaved(adapter, undo=True), before, self._apart)
+        parts = {name: self._reordered(name, part, undo) for name, part in parts.items()}
+        return self._interleaved(_regrouped(parts, self._apart, after), undo=False)
+
+    def _interleaved(self, adapter: Adapter, undo: bool) -> dict[str, LowRank]:
+        def moved(name: str, update: LowRank) -> LowRank:
+            if (order := self._family.interleaving(stem_of(name), self._config)) is None:
+                return update
+            return replace(update, b=update.b[..., order if undo else np.argsort(order), :])
+
+        return {name: moved(name, update) for name, update in adapter.items()}
 
     def _reordered(self, name: str, update: LowRank, undo: bool) -> LowRank:
-        stem, shape = name.rpartition(".")[2], (update.b.shape[-2], update.a.shape[-1])
+        stem, shape = stem_of(name), (update.b.shape[-2], update.a.shape[-1])
         if (found := self._family.reordering(stem, shape, self._config)) is None:
             return update
         order = np.argsort(found[1]) if undo else found[1]

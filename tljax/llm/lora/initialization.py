@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from tljax.llm.model.adapter import LowRank, Targets
+from tljax.llm.model.config import stem_of
 from tljax.llm.model.forward import Model, targets_of
 
 LINEAR_LAYERS = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
@@ -17,6 +18,7 @@ _IN_THEIR_PLACE = (
     "attn_qkv",
     "attn_gate",
     "attn_qkv_gate",
+    "ssm_in",
     "ssm_out",
     "ffn_gate_shexp",
     "ffn_up_shexp",
@@ -71,16 +73,16 @@ def choose_targets(available: Targets, wanted: str | Iterable[str]) -> Targets:
     chosen: set[str] = set()
     wanted = (wanted,) if isinstance(wanted, str) else tuple(wanted)
     if wanted == LINEAR_LAYERS:
-        wanted = tuple({name.rpartition(".")[2] for name in available} & {*LINEAR_LAYERS, *_IN_THEIR_PLACE})
+        wanted = tuple({stem_of(name) for name in available} & {*LINEAR_LAYERS, *_IN_THEIR_PLACE})
     for target in wanted:
-        found = {name for name in available if target in (name, name.rpartition(".")[2])}
+        found = {name for name in available if target in (name, stem_of(name))}
         if not found and target in ("token_embd", "output"):
             raise ValueError(
                 f"{target} cannot be a target: this model ties its head to its embedding, "
                 "and llama.cpp cannot apply an adapter to either"
             )
         if not found:
-            stems = ", ".join(sorted({name.rpartition(".")[2] for name in available}))
+            stems = ", ".join(sorted({stem_of(name) for name in available}))
             raise ValueError(
                 f"{target!r} is not a matrix that llama.cpp can adapt in this model; "
                 f"the targets are {stems}, or one layer's, such as blk.0.attn_q"

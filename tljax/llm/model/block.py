@@ -55,6 +55,8 @@ class Mixer(Part):
     rope: Rope | None  # whose tables it gets as `ctx.rotation`
     source: int | None  # the layer whose state it gets as `ctx.shared`
     kv_heads: int  # that a mesh may share out, along with their keys and values; 0 if it has none
+    # Which axis after the batch runs over those heads in its cached state, or in each part of it. -1 is none.
+    head_axes: Any = 0
 
     def __call__(self, ctx: Context, x: Array, state: Any) -> tuple[Array, Any]:
         """What to add to the residual stream, and the new state. Without a cache, `state` is None."""

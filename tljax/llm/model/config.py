@@ -133,6 +133,11 @@ class Config:
         return tuple(rope for rope in dict.fromkeys(block.mixer.rope for block in self.blocks) if rope)
 
 
+def stem_of(target: str) -> str:
+    """A matrix's name within its layer, which may have dots of its own: "attn_q" for "blk.3.attn_q"."""
+    return target.split(".", 2)[2] if target.startswith("blk.") else target
+
+
 def by_layer(named: Mapping[str, T]) -> dict[int, dict[str, T]]:
     """The entries "blk.N.NAME", by N and then by NAME."""
     layers: dict[int, dict[str, T]] = {}

@@ -96,6 +96,7 @@ def _gathered(stem: str, found: list[Any]) -> Slopes:
 
 def _of_embedding(run: Layerwise, g: np.ndarray) -> Slopes:
     """A row's error goes straight into the stream, as if through a matrix whose inputs were the gradients."""
+    g = g.reshape(len(g), -1, run.config.width).sum(1)  # A wider stream starts as copies of the row.
     g = g[run.real] * np.float32(run.config.embedding_scale)
     sizes = np.einsum("tk,tk->t", g, g)
     by_row = np.bincount(run.batches.ravel()[run.real], sizes, run.config.vocab_size)

@@ -14,6 +14,7 @@ from tljax.llm.compress.writing import converted
 from tljax.llm.files import Tensor
 from tljax.llm.files.values import matrices_of, naming
 from tljax.llm.model.attention import Attention
+from tljax.llm.model.block import WiredBlock
 from tljax.llm.model.forward import final_norm
 from tljax.ops.precision import fastest_activations
 from tljax.quant import QTensor
@@ -129,7 +130,7 @@ class _Layer:
         return np.where(is_sink, np.minimum(_SINK_WEIGHT * np.median(inputs[real]) / inputs, 1e4), weights)
 
     def _missing(self, stem: str, seen: dict[str, np.ndarray]) -> np.ndarray | None:
-        if stem not in _WRITERS or self._block.post_norms:
+        if stem not in _WRITERS or self._block.post_norms or isinstance(self._block, WiredBlock):
             return None
         missing = by_token(flow.x for flow in self._original) - by_token(flow.x for flow in self._flows)
         if site := _WRITERS[stem]:

@@ -37,7 +37,8 @@ def read_checkpoint(folder: Path) -> ModelFile:
         raise FileNotFoundError(f"{folder} is not a model's folder: it has no config.json and no GGUF file")
     config, family = read_config_json(folder / "config.json")
     architecture, (keys, factors) = family.architecture, family.gguf_settings(config)
-    repository = _repository(folder)
+    tensors, held_keys = family.regrouped(list(read_weights(folder).values()), config)
+    repository, keys = _repository(folder), keys | held_keys
     metadata: dict[str, Any] = {
         "general.architecture": architecture,
         "general.type": "model",
@@ -50,7 +51,7 @@ def read_checkpoint(folder: Path) -> ModelFile:
     if betas != (32, 1) and not family.reads_yarn_keys:
         metadata[OWN_YARN_BETAS] = True
     file = ModelFile(folder, metadata | {f"{architecture}.{key}": value for key, value in keys.items()}, {})
-    for tensor in renamed(folder, read_weights(folder).values(), family):
+    for tensor in renamed(folder, tensors, family):
         if tensor.name in file.tensors:
             raise ValueError(f"{folder} has two tensors that would both be {shown(tensor.name)}")
         file.tensors[tensor.name] = tensor
