@@ -1,9 +1,12 @@
 """Language models from GGUF files and checkpoints, with their weights still packed."""
 
+import importlib
+from typing import Any
+
 from tljax.llm import data, files, lora
 from tljax.llm.compress.merging import merge
 from tljax.llm.compress.quantize import quantize_file
-from tljax.llm.evaluation import Comparison, compare, evaluate, perplexity
+from tljax.llm.evaluation import Comparison, compare, evaluate, loglikelihood, perplexity
 from tljax.llm.files.control_vector import load_control_vector, save_control_vector
 from tljax.llm.files.loading import load
 from tljax.llm.generation import Chat, Completion, generate, stream
@@ -36,6 +39,7 @@ __all__ = [
     "load",
     "load_control_vector",
     "log_probs",
+    "loglikelihood",
     "lora",
     "merge",
     "perplexity",
@@ -45,3 +49,9 @@ __all__ = [
     "site_gradients",
     "stream",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "harness":  # It imports lm_eval, which is an extra.
+        return importlib.import_module("tljax.llm.harness")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
