@@ -1,8 +1,10 @@
-"""Qwen 2 to 3.5. Qwen 3 norms its queries and keys, and 3.5 has Gated DeltaNet in most layers."""
+"""Qwen 2 to 3.5. Qwen 3 norms its queries and keys, and Next and 3.5 are mostly Gated DeltaNet."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 
 from tljax.llm.families import checkpoint_config, gguf_keys
 from tljax.llm.families.checkpoint_config import RopeSettings, Written
@@ -10,10 +12,18 @@ from tljax.llm.families.family import Family, Reordering, mapped
 from tljax.llm.families.gguf_keys import Changes, Keys
 from tljax.llm.files.model_file import ModelFile, Tensor, shown
 from tljax.llm.model.attention import Attention
-from tljax.llm.model.block import Block
-from tljax.llm.model.config import Config, Recurrence
+from tljax.llm.model.block import Block, FeedForward, Mixer, Slots, matrices
+from tljax.llm.model.config import Config, Recurrence, Routing
+from tljax.llm.model.context import Context, Fusions
 from tljax.llm.model.delta_net import DeltaNet
 from tljax.llm.model.feed_forward import Experts, SharedExpert
+
+_SHARED_EXPERT = {
+    "mlp.shared_expert.gate_proj": "ffn_gate_shexp",
+    "mlp.shared_expert.up_proj": "ffn_up_shexp",
+    "mlp.shared_expert.down_proj": "ffn_down_shexp",
+    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+}
 
 
 class Qwen2(Family):
@@ -25,6 +35,53 @@ class Qwen2(Family):
 
     def write_keys(self, config: ModelFile, rope: RopeSettings) -> Written:
         return checkpoint_config.optional_window(config, rope)
+
+
+class Qwen2MoE(Family):
+    """The chosen experts keep their shares of a softmax over all, and a shared expert is gated."""
+
+    architecture = "qwen2moe"
+    model_types = {"qwen2_moe": {"shared_expert_intermediate_size": 5632}}
+    supported = {**Family.supported, "norm_topk_prob": (False,), "use_sliding_window": (False,)}
+    modules = Family.modules | _SHARED_EXPERT
+
+    def feed_forward(self, config: Config, index: int) -> FeedForward:
+        return _with_gated_shared_expert(super().feed_forward(config, index))
+
+    def read_keys(self, keys: Keys, config: Config) -> Changes:
+        """The first files give no widths for their experts."""
+        used = keys.positive("expert_used_count", int)
+        keys.positive("expert_count", int)
+        experts = gguf_keys.experts(keys, replace(config, ffn_width=config.ffn_width // used))["experts"]
+        experts = experts._replace(shared_width=experts.shared_width or config.ffn_width)
+        return {"experts": experts, "routing": Routing(normalized=False)}
+
+    def write_keys(self, config: ModelFile, rope: RopeSettings) -> Written:
+        return checkpoint_config.experts(config)
+
+    def convert(self, stem: str, tensor: Tensor, model: Config, config: ModelFile) -> Tensor:
+        return squeezed(tensor) if stem == "ffn_gate_inp_shexp" else tensor
+
+
+class Qwen2VL(Qwen2):
+    """Qwen2-VL and Qwen2.5-VL, for text."""
+
+    architecture = "qwen2vl"
+    model_types = {
+        name: {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "max_window_layers": 80}
+        for name in ("qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text")
+    }
+    rope_keys = ("mrope_section",)
+
+    def has_tower(self, config: Config) -> bool:
+        return True
+
+    def read_keys(self, keys: Keys, config: Config) -> Changes:
+        _skip_image_keys(keys)
+        return super().read_keys(keys, config)
+
+    def write_keys(self, config: ModelFile, rope: RopeSettings) -> Written:
+        return super().write_keys(config, rope) | _image_keys(rope, [16, 24, 24])
 
 
 class Qwen3(Qwen2):
@@ -47,7 +104,7 @@ class Qwen3MoE(Qwen3):
 
 
 class Qwen3VL(Qwen3):
-    """For text. A text token has one position on all of an image's axes, so their shares do not matter."""
+    """For text."""
 
     architecture = "qwen3vl"
     model_types = {"qwen3_vl_text": {"head_dim": 128, "rope_theta": 5e5}}
@@ -57,16 +114,40 @@ class Qwen3VL(Qwen3):
         return config.origin.has_vision_tower is not False
 
     def read_keys(self, keys: Keys, config: Config) -> Changes:
-        for name in ("rope.dimension_sections", "n_deepstack_layers"):
-            keys.unread.pop(name, None)
+        _skip_image_keys(keys)
         return {}
 
     def write_keys(self, config: ModelFile, rope: RopeSettings) -> Written:
-        """llama.cpp asks for the sections all the same."""
-        sizes = rope.given.metadata.get("mrope_section", [11, 11, 10])
-        if not isinstance(sizes, list) or not all(type(size) is int and 0 <= size < 2**31 for size in sizes):
-            raise ValueError(f"{config.path}: mrope_section should be a list of sizes, got {shown(sizes)}")
-        return {"rope.dimension_sections": np.array([*sizes, 0, 0, 0, 0][:4], np.int32)}
+        return _image_keys(rope, [11, 11, 10])
+
+
+class Qwen3VLMoE(Qwen3VL):
+    architecture = "qwen3vlmoe"
+    model_types = {"qwen3_vl_moe_text": {"rope_theta": 5e5}}
+
+    def read_keys(self, keys: Keys, config: Config) -> Changes:
+        return super().read_keys(keys, config) | gguf_keys.experts(keys, config)
+
+    def write_keys(self, config: ModelFile, rope: RopeSettings) -> Written:
+        return super().write_keys(config, rope) | checkpoint_config.experts(config)
+
+    def regrouped(self, tensors: list[Tensor], config: ModelFile) -> tuple[list[Tensor], Written]:
+        """Published experts are transposed. As in transformers, their shapes tell."""
+
+        def upright(tensor: Tensor) -> Tensor:
+            if not tensor.name.endswith((".experts.gate_up_proj", ".experts.down_proj")):
+                return tensor
+            width, hidden = config.setting("hidden_size", int), config.setting("moe_intermediate_size", int)
+            wanted = (width, hidden) if tensor.name.endswith("down_proj") else (2 * hidden, width)
+            if tensor.shape[1:] == wanted or tensor.shape[:0:-1] != wanted:
+                return tensor
+            return replace(
+                tensor,
+                shape=(tensor.shape[0], *wanted),
+                read=lambda: tensor.read().reshape(*tensor.shape, -1).swapaxes(1, 2).ravel(),
+            )
+
+        return list(map(upright, tensors)), {}
 
 
 class Qwen35(Qwen3VL):
@@ -82,10 +163,7 @@ class Qwen35(Qwen3VL):
         "linear_attn.conv1d": "ssm_conv1d",
         "linear_attn.norm": "ssm_norm",
         "linear_attn.out_proj": "ssm_out",
-        "mlp.shared_expert.gate_proj": "ffn_gate_shexp",
-        "mlp.shared_expert.up_proj": "ffn_up_shexp",
-        "mlp.shared_expert.down_proj": "ffn_down_shexp",
-        "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+        **_SHARED_EXPERT,
     }
     tensor_names = {"linear_attn.A_log": "ssm_a", "linear_attn.dt_bias": "ssm_dt.bias"}
 
@@ -93,12 +171,21 @@ class Qwen35(Qwen3VL):
         return False
 
     def block(self, config: Config, index: int) -> Block:
-        assert config.recurrence
-        (recurrent, *sizes), ffn = config.recurrence, self.feed_forward(config, index)
-        mixer = DeltaNet(*sizes) if recurrent[index] else replace(self.attention(config, index), gated=True)
-        if isinstance(ffn, Experts) and isinstance(ffn.shared, SharedExpert):
-            ffn = replace(ffn, shared=replace(ffn.shared, gated=True))
+        mixer, ffn = self.mixer(config, index), self.feed_forward(config, index)
         return Block(mixer, ffn, norms=("attn_norm", "post_attention_norm"))
+
+    def mixer(self, config: Config, index: int) -> Mixer:
+        assert config.recurrence
+        if config.recurrence.layers[index]:
+            return self.delta_net(config, index)
+        return replace(self.attention(config, index), gated=True)
+
+    def delta_net(self, config: Config, index: int) -> DeltaNet:
+        assert config.recurrence
+        return DeltaNet(*config.recurrence[1:])
+
+    def feed_forward(self, config: Config, index: int) -> FeedForward:
+        return _with_gated_shared_expert(super().feed_forward(config, index))
 
     def read_keys(self, keys: Keys, config: Config) -> Changes:
         layers = gguf_keys.all_but_every(keys.positive("full_attention_interval", int, 4), config.layers)
@@ -130,8 +217,7 @@ class Qwen35(Qwen3VL):
 
     def convert(self, stem: str, tensor: Tensor, model: Config, config: ModelFile) -> Tensor:
         if stem in ("ssm_conv1d", "ffn_gate_inp_shexp"):
-            squeezed = tuple(size for size in tensor.shape if size != 1) or (1,)
-            return mapped(replace(tensor, shape=squeezed), np.asarray)
+            return squeezed(tensor)
         if stem == "ssm_a":
             return mapped(tensor, lambda logarithms: -np.exp(logarithms))
         # transformers multiplies by one more than the weights of these norms.
@@ -159,3 +245,119 @@ class Qwen35MoE(Qwen35):
 
     def write_keys(self, config: ModelFile, rope: RopeSettings) -> Written:
         return super().write_keys(config, rope) | checkpoint_config.experts(config)
+
+
+class Qwen3Next(Qwen35MoE):
+    """Qwen 3.5's forerunner, whose GGUF keeps the checkpoint's order of heads."""
+
+    architecture = "qwen3next"
+    model_types = {"qwen3_next": Qwen35.model_types["qwen3_5_text"]}
+    rope_keys = ()
+    modules = Qwen35.modules | {"linear_attn.in_proj_qkvz": "ssm_in", "linear_attn.in_proj_ba": "ssm_ba"}
+    fused_modules = (*Family.fused_modules, "ssm_in")
+
+    def delta_net(self, config: Config, index: int) -> DeltaNet:
+        assert config.recurrence
+        return GroupedDeltaNet(*config.recurrence[1:])
+
+    def write_keys(self, config: ModelFile, rope: RopeSettings) -> Written:
+        keys = super().write_keys(config, rope)
+        return {key: value for key, value in keys.items() if key != "rope.dimension_sections"}
+
+    def regrouped(self, tensors: list[Tensor], config: ModelFile) -> tuple[list[Tensor], Written]:
+        def parts(tensor: Tensor) -> list[Tensor]:
+            if not tensor.name.endswith(".in_proj_qkvz.weight"):
+                return [tensor]
+            names = ("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim")
+            key_heads, value_heads, dim = (config.setting(name, int) for name in names)
+            fits = min(key_heads, value_heads, dim) > 0 and value_heads % key_heads == 0
+            # One of another shape stays whole, and is refused with the shape that it should have.
+            if not fits or tensor.shape[:-1] != (2 * (key_heads + value_heads) * dim,):
+                return [tensor]
+            qkv, z = np.split(_qkvz_rows(key_heads, value_heads, dim), [-value_heads * dim])
+            return [rows_of(tensor, "qkvz", "qkv", qkv), rows_of(tensor, "qkvz", "z", z)]
+
+        return [part for tensor in tensors for part in parts(tensor)], {}
+
+    def reordering(self, stem: str, shape: tuple[int, ...], model: Config) -> Reordering:
+        return None
+
+    def interleaving(self, stem: str, model: Config) -> np.ndarray | None:
+        assert model.recurrence
+        return _qkvz_rows(*model.recurrence[1:4]) if stem == "ssm_in" else None
+
+
+@dataclass(frozen=True)
+class GroupedDeltaNet(DeltaNet):
+    """Each key head serves a run of value heads, and fused matrices hold one key head's rows after another.
+
+    The first files have ssm_in in place of attn_qkv and attn_gate.
+    """
+
+    def project(self, ctx: Context, x: Array) -> list[Array]:
+        group = self.value_heads // self.key_heads
+        if ctx.has("ssm_in"):
+            qkvz, ba = ctx.linear(x, "ssm_in", "ssm_ba")
+            *parts, gate = self._apart(qkvz, np.cumsum([1, 1, group]) * self.dim)
+            qkv = jnp.concatenate(parts, -1)
+        else:
+            qkv, gate, ba = ctx.linear(x, "attn_qkv", "attn_gate", "ssm_ba")
+        return [qkv, gate, *self._apart(ba, np.array([group]))]
+
+    def _apart(self, fused: Array, bounds: np.ndarray) -> list[Array]:
+        by_key_head = fused.reshape(*fused.shape[:-1], self.key_heads, fused.shape[-1] // self.key_heads)
+        return [lax.collapse(part, -2) for part in jnp.split(by_key_head, bounds, -1)]
+
+    def by_value_head(self, key_heads: Array) -> Array:
+        return jnp.repeat(key_heads, self.value_heads // self.key_heads, -2)
+
+    @property
+    def fusions(self) -> Fusions:
+        return {"ssm_in": super().fusions["attn_qkv_gate"]}
+
+    def slots(self, width: int) -> Slots:
+        return super().slots(width) | matrices(ssm_ba=(2 * self.value_heads, width))
+
+
+def _qkvz_rows(key_heads: int, value_heads: int, dim: int) -> np.ndarray:
+    """Where the rows of q, k, v and the gate lie in their fused matrix."""
+    rows = np.arange(2 * (key_heads + value_heads) * dim).reshape(key_heads, -1)
+    parts = np.split(rows, np.cumsum([1, 1, value_heads // key_heads]) * dim, -1)
+    return np.concatenate([part.ravel() for part in parts])
+
+
+def rows_of(matrix: Tensor, whole: str, part: str, rows: np.ndarray) -> Tensor:
+    """Some rows of a matrix, with `part` in place of `whole` in its name."""
+    return Tensor(
+        matrix.name.replace(whole, part),
+        matrix.type,
+        (len(rows), matrix.shape[1]),
+        lambda: matrix.read().reshape(matrix.shape[0], -1)[rows].ravel(),
+    )
+
+
+def squeezed(tensor: Tensor) -> Tensor:
+    """In F32, without its axes of size 1."""
+    return mapped(
+        replace(tensor, shape=tuple(size for size in tensor.shape if size != 1) or (1,)), np.asarray
+    )
+
+
+def _with_gated_shared_expert(ffn: FeedForward) -> FeedForward:
+    if isinstance(ffn, Experts) and isinstance(ffn.shared, SharedExpert):
+        return replace(ffn, shared=replace(ffn.shared, gated=True))
+    return ffn
+
+
+def _skip_image_keys(keys: Keys) -> None:
+    """A text token has one position on all of an image's axes, so their shares of rope do not matter."""
+    for name in ("rope.dimension_sections", "n_deepstack_layers"):
+        keys.unread.pop(name, None)
+
+
+def _image_keys(rope: RopeSettings, usual: list[int]) -> Written:
+    """llama.cpp asks for those shares all the same."""
+    sizes = rope.given.metadata.get("mrope_section", usual)
+    if not isinstance(sizes, list) or not all(type(size) is int and 0 <= size < 2**31 for size in sizes):
+        raise ValueError(f"{rope.given.path}: mrope_section should be a list of sizes, got {shown(sizes)}")
+    return {"rope.dimension_sections": np.array([*sizes, 0, 0, 0, 0][:4], np.int32)}

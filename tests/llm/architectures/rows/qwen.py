@@ -8,8 +8,24 @@ def delta_net(key_heads, value_heads, dim):
     return heads | image | layers | {"linear_key_head_dim": dim, "linear_value_head_dim": dim, "head_dim": 32}
 
 
+def vl_moe(dim, sections):
+    image = rope(mrope_section=sections, mrope_interleaved=True)
+    return image | {"head_dim": dim, "num_hidden_layers": 1, NESTED: "qwen3_vl_moe"}
+
+
+NEXT = rope(partial_rotary_factor=0.25)
 ROWS = {
     "qwen2": ("qwen2", TIED, {}),
+    "qwen2moe": (
+        "qwen2_moe",
+        experts(6, 2, 32) | {"shared_expert_intermediate_size": 64, "num_hidden_layers": 1},
+        experts(5, 3, 256) | {"shared_expert_intermediate_size": 512, "num_hidden_layers": 1},
+    ),
+    "qwen2vl": (
+        "qwen2_vl_text",
+        {NESTED: "qwen2_vl", "num_hidden_layers": 1} | rope(mrope_section=[2, 3, 3]),
+        {NESTED: "qwen2_vl", "num_hidden_layers": 1} | rope(mrope_section=[4, 6, 6]),
+    ),
     "qwen3": ("qwen3", {"head_dim": 32} | rope("yarn", **YARN), {"head_dim": 16}),
     "qwen3vl": (
         "qwen3_vl_text",
@@ -20,6 +36,16 @@ ROWS = {
         "qwen3_moe",
         experts(6, 2, 32) | {"head_dim": 16, "norm_topk_prob": True},
         experts(8, 3, 256) | {"head_dim": 32, "norm_topk_prob": True},
+    ),
+    "qwen3vlmoe": (
+        "qwen3_vl_moe_text",
+        experts(6, 2, 96) | vl_moe(16, [4, 2, 2]),
+        experts(4, 3, 512) | vl_moe(32, [6, 5, 5]),
+    ),
+    "qwen3next": (
+        "qwen3_next",
+        delta_net(2, 6, 16) | experts(5, 2, 32) | NEXT | {"shared_expert_intermediate_size": 64},
+        delta_net(4, 8, 32) | experts(4, 3, 256) | NEXT | {"shared_expert_intermediate_size": 256},
     ),
     "qwen35": ("qwen3_5_text", delta_net(2, 6, 16), delta_net(4, 4, 64) | {NESTED: "qwen3_5"}),
     "qwen35moe": (
