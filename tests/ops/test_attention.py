@@ -11,7 +11,7 @@ import tljax as tl
 from tests.ops.case import quick_jit
 from tljax.ops import kv_cache, recomputation
 from tljax.ops.attention_kernels import blocked
-from tljax.ops.causal_attention import causal_attention
+from tljax.ops.causal_attention import bidirectional_attention, causal_attention
 from tljax.ops.precision import precision_of
 
 
@@ -269,3 +269,20 @@ def test_a_prompt_neither_reads_nor_scores_the_rest_of_a_large_cache(kernel):
     compiled = quick_jit(lambda *arrays: against_cache(*arrays, window=0)).lower(*arrays).compile()
     assert np.isfinite(compiled(*arrays)[0]).all()
     assert compiled.memory_analysis().temp_size_in_bytes < 16 * 256 * 8192 * 4 / 10
+
+
+@pytest.mark.parametrize("window", [0, 70])
+def test_bidirectional_attention_of_padded_sequences_is_that_of_each_alone(kernel, window):
+    lengths, (q, k, v, _, g) = np.int32([150, 67, 0]), operands(150, 150, batch=(3,))
+
+    def padded(q, k, v, sinks):
+        return bidirectional_attention(q, k, v, 0.4, window, lengths=lengths)
+
+    def alone(q, k, v, sinks):
+        parts = [
+            formula(q[i, :n], k[i, :n], v[i, :n], scale=0.4, window=window) for i, n in enumerate([150, 67])
+        ]
+        return jnp.zeros_like(q).at[0].set(parts[0]).at[1, :67].set(parts[1])
+
+    actual, expected = (quick_jit(both_passes(attend))(q, k, v, None, g) for attend in (padded, alone))
+    assert errors(actual, expected).max() < 1e-5

@@ -33,7 +33,7 @@ def attention(
     k: Array,
     v: Array,
     sinks: Array,
-    *,
+    *lengths: Array,
     causal: bool,
     scale: float,
     window: int,
@@ -42,17 +42,17 @@ def attention(
     """Flash attention's result, and the log-sum-exp [..., heads, queries] of each query's scores and sink.
 
     `sinks` [..., heads] are logits that join the softmax's denominator, or -inf. A query that sees no key
-    gives zeros, and its log-sum-exp is its sink.
+    gives zeros, and its log-sum-exp is its sink. Past any int32 `lengths` [...] lies padding.
     """
     *batch, queries, heads, _ = q.shape
     shapes = (*batch, queries, heads, v.shape[-1]), (*batch, heads, queries)
     call = jax.ffi.ffi_call("tljax_attention", [jax.ShapeDtypeStruct(shape, q.dtype) for shape in shapes])
-    return call(q, k, v, sinks, causal=bool(causal), **_score_settings(scale, window, softcap))
+    return call(q, k, v, sinks, *lengths, causal=bool(causal), **_score_settings(scale, window, softcap))
 
 
 def attention_backward(
     *operands: Array, causal: bool, scale: float, window: int, softcap: float | None
 ) -> Sequence[Array]:
-    """Takes q, k, v, both results of `attention` and the first one's gradient. Gives those of q, k and v."""
+    """The gradients of q, k and v, from those, `attention`'s results, the first's gradient, any lengths."""
     call = jax.ffi.ffi_call("tljax_attention_backward", like(*operands[:3]))
     return call(*operands, causal=bool(causal), **_score_settings(scale, window, softcap))

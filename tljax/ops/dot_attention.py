@@ -123,13 +123,20 @@ def _result_specs(q: Array, k: Array, v: Array) -> list[Spec]:
     return [(*batch, queries, heads, None), (*batch, heads, queries)]
 
 
-def attend(q: Array, k: Array, v: Array, sinks: Array | None, mask: Array | None, how: Settings) -> Array:
-    """`attention` of checked operands of one type, in at least float32."""
+def attend(
+    q: Array, k: Array, v: Array, sinks: Array | None, mask: Array | None, how: Settings, *lengths: Array
+) -> Array:
+    """`attention` of checked operands of one type, in at least float32.
+
+    In place of a mask it may take int32 `lengths` [...], past which queries give zeros and keys are hidden.
+    """
 
     @sharded(_result_specs)
-    def results(q: Array, k: Array, v: Array, sinks: Array | None, mask: Array | None) -> tuple[Array, ...]:
+    def results(
+        q: Array, k: Array, v: Array, sinks: Array | None, mask: Any, *lengths: Array
+    ) -> tuple[Array, ...]:
         if mask is None:
-            return tuple(passes.forward(q, k, v, each_sink(sinks, q), how))
+            return tuple(passes.forward(q, k, v, each_sink(sinks, q), *lengths, how=how))
         return dense.forward(q, k, v, each_sink(sinks, q), mask, how=how)
 
     def forward(*operands: Any) -> tuple[Array, Any]:
@@ -137,12 +144,12 @@ def attend(q: Array, k: Array, v: Array, sinks: Array | None, mask: Array | None
         return out, (*operands, out, lse)
 
     def backward(saved: Any, g: Array) -> Gradients:
-        q, k, v, sinks, mask, out, lse = saved
+        q, k, v, sinks, mask, *lengths, out, lse = saved
         sinks = each_sink(sinks, q)
         if mask is None:
-            *heads, by_score = *passes.backward(q, k, v, sinks, out, lse, g, how=how), None
+            *heads, by_score = *passes.backward(q, k, v, sinks, out, lse, g, *lengths, how=how), None
         else:
             *heads, by_score = dense.backward(q, k, v, sinks, g, mask, how=how)
-        return *heads, sinks_gradient(sinks, out, lse, g), by_score
+        return *heads, sinks_gradient(sinks, out, lse, g), by_score, *[None] * len(lengths)
 
-    return apply_rule(forward, backward, q, k, v, sinks, mask)
+    return apply_rule(forward, backward, q, k, v, sinks, mask, *lengths)

@@ -94,6 +94,7 @@ struct Problem {
   bool causal;
   int64_t window;        // or 0 for none
   float scale, softcap;  // a soft cap of 0 is none
+  const int32_t* lengths;  // [batch], past which queries and keys are padding, or null
 
   int64_t group() const { return heads / groups; }
   int64_t streams() const { return batch * groups; }
@@ -113,6 +114,12 @@ struct Problem {
   // How many tokens a query sees behind and ahead of its own.
   int64_t behind() const { return window && window < queries ? window - 1 : queries; }
   int64_t ahead() const { return causal ? 0 : window && window < keys ? window - 1 : keys; }
+
+  // The tokens of a stream that are not padding, and their rows.
+  Range real_tokens(int64_t stream) const {
+    return {0, lengths ? std::max(lengths[stream / groups], 0) : std::max(queries, keys)};
+  }
+  Range real_rows(int64_t stream) const { return {0, real_tokens(stream).end * group()}; }
 
   // The keys that any of these rows sees.
   Range sight(Range rows) const {
@@ -173,7 +180,13 @@ struct Forward : Problem {
     float peaks[kBlock], totals[kBlock];
   };
 
-  void attend(int64_t stream, Range rows) const {
+  void attend(int64_t stream, Range all_rows) const {
+    const Range rows = all_rows.within(real_rows(stream));
+    for (int64_t row = all_rows.begin + rows.size(); row < all_rows.end; ++row) {
+      std::fill_n(out + query_index(stream, row) * dim_v, dim_v, 0.f);
+      lse[lse_index(stream, row)] = sinks[head_index(stream, row)];
+    }
+    if (!rows.size()) return;
     const int64_t count = ceil_div(rows.size(), kBlock), pitch = pitch_for(dim), pitch_v = pitch_for(dim_v);
     Arena arena(kBlock * (pitch + pitch_v + kPitch) + count * (pitch * kPitch + kBlock * pitch_v));
     const Output some_k = arena.take(kBlock, pitch), some_v = arena.take(kBlock, pitch_v);
@@ -183,7 +196,7 @@ struct Forward : Problem {
       blocks[i] = {rows.part(i, kBlock), arena.take(pitch, kPitch), arena.take(kBlock, pitch_v), {}, {}};
       start(stream, blocks[i], some_k);
     }
-    const Range all = sight(rows);
+    const Range all = sight(rows).within(real_tokens(stream));
     for (int64_t first = all.begin / kBlock * kBlock; first < all.end; first += kBlock) {
       const Range some = all.within({first, first + kBlock});
       copy_keys(k, dim, stream, some, some_k);
@@ -267,9 +280,10 @@ struct Backward : Problem {
       const Range runs = Range{lag, lag + across}.within({0, down});
       if (!runs.size()) continue;
       each_alone(streams() * runs.size(), work(), [&](int64_t task) {
-        const int64_t run = runs.begin + task / streams();
-        const Range rows = Range{0, queries * group()}.part(run, side * group());
-        differentiate(task % streams(), rows, Range{0, keys}.part(run - lag, side).within(sight(rows)));
+        const int64_t run = runs.begin + task / streams(), stream = task % streams();
+        const Range rows = Range{0, queries * group()}.part(run, side * group()).within(real_rows(stream));
+        const Range some = Range{0, keys}.part(run - lag, side).within(real_tokens(stream));
+        if (rows.size()) differentiate(stream, rows, some.within(sight(rows)));
       });
     }
   }

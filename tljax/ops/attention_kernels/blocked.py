@@ -18,6 +18,7 @@ from tljax.ops.attention_kernels.scores import (
     capped,
     finite,
     join_sinks,
+    unpadded,
     visible,
 )
 from tljax.ops.half import narrowed
@@ -68,12 +69,19 @@ def block_length(length: int, side: int) -> int:
 class Blocked(NamedTuple):
     how: Settings
     side: int
+    lengths: Array | None = None  # [...], past which queries and keys are padding
 
     def forward(self, q: Array, k: Array, v: Array, sinks: Array) -> tuple[Array, Array]:
         positions = jnp.arange(q.shape[-3], dtype=jnp.int32)
-        return attend(q, positions, sinks, v.shape[-2:], *_sequence(k, v, *self), *self)
+        out, lse = attend(q, positions, sinks, v.shape[-2:], *_sequence(k, v, *self), self.how, self.side)
+        if self.lengths is None:
+            return out, lse
+        real = unpadded(self.lengths, q.shape[-3])
+        return jnp.where(real[..., None, None], out, 0), jnp.where(real[..., None, :], lse, sinks[..., None])
 
     def backward(self, q: Array, k: Array, v: Array, out: Array, lse: Array, g: Array) -> tuple[Array, ...]:
+        if self.lengths is not None:
+            g = jnp.where(unpadded(self.lengths, q.shape[-3])[..., None, None], g, 0)
         return _gradients(q, k, v, out, lse, g, *self)
 
 
@@ -116,12 +124,20 @@ def attend(
 
 
 def _gradients(
-    q: Array, k: Array, v: Array, out: Array, lse: Array, g: Array, how: Settings, side: int
+    q: Array,
+    k: Array,
+    v: Array,
+    out: Array,
+    lse: Array,
+    g: Array,
+    how: Settings,
+    side: int,
+    lengths: Array | None,
 ) -> tuple[Array, Array, Array]:
     """The gradients of q, k and v. Each block's weights are recomputed from the log-sum-exp."""
     (length, _, dim), (keys, groups, width) = q.shape[-3:], v.shape[-3:]
     size, key_size = block_length(length, side), block_length(keys, side)
-    read, sight = _sequence(k, v, how, side)
+    read, sight = _sequence(k, v, how, side, lengths)
     key_unit, value_unit = (x.unit for x in read(0)[:2])
     queries, cotangents = _operand(q, groups, size, how), _operand(g, groups, size, how)
     out, lse = (padded(by_group(x, groups), size) for x in (out, finite(lse).swapaxes(-1, -2)[..., None]))
@@ -157,13 +173,16 @@ def _gradients(
     return dq, dk, dv
 
 
-def _sequence(k: Array, v: Array, how: Settings, side: int) -> tuple[Read, Sight]:
+def _sequence(k: Array, v: Array, how: Settings, side: int, lengths: Array | None) -> tuple[Read, Sight]:
     """For keys that lie in order from position 0."""
     length, groups = k.shape[-3:-1]
     size = block_length(length, side)
     keys, values = _operand(k, groups, size, how), _operand(v, groups, size, how)
     positions = padded(jnp.arange(length, dtype=jnp.int32), size, -1, -1)
     blocks = len(positions) // size
+    if lengths is not None:
+        real = unpadded(lengths, len(positions))
+        positions = jnp.where(real, with_rank(positions, real.ndim), -1)
 
     def read(j: Any) -> tuple[Scaled, Scaled, Array]:
         return _part(keys, j, size), _part(values, j, size), _block(positions, j, size, -1)

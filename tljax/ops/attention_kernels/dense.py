@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from tljax.ops._arrays import is_float, widen, with_rank
-from tljax.ops.attention_kernels.scores import Settings, by_group, by_token, capped, finite, visible
+from tljax.ops.attention_kernels.scores import Settings, by_group, by_token, capped, finite, unpadded, visible
 from tljax.ops.half import rounded
 from tljax.ops.probabilities import softmax_gradient
 
@@ -43,6 +43,16 @@ def backward(
     by_score = softmax_gradient(pattern, _products(g, v, how), -1)
     d, groups = by_score * slopes * how.scale, k.shape[-2]
     return _mix(d, k, how), _gather(d, q, groups, how), _gather(pattern, g, groups, how), by_score
+
+
+def length_mask(q: Array, k: Array, lengths: Array | None = None) -> Array | None:
+    """Past their sequence's length, queries see nothing and keys are not seen."""
+    if lengths is None:
+        return None
+    return (
+        unpadded(lengths, q.shape[-3])[..., None, :, None]
+        & unpadded(lengths, k.shape[-3])[..., None, None, :]
+    )
 
 
 def _operand(x: Array, how: Settings) -> Array:

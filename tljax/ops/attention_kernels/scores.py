@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, Protocol
 import jax.numpy as jnp
 from jax import Array, lax
 
+from tljax.ops._arrays import with_rank
+
 
 class Settings(NamedTuple):
     scale: float
@@ -29,9 +31,14 @@ class Kernel(Protocol):
 def visible(queries: Array, keys: Array, how: Settings) -> Array:
     """[..., queries, keys], from the positions [..., queries] and [..., keys]. A negative key is absent."""
     keys = keys[..., None, :]
-    back = queries[..., None] - keys
+    back = with_rank(queries[..., None], max(queries.ndim + 1, keys.ndim)) - keys
     seen = (keys >= 0) & (back >= 0 if how.causal else jnp.ones_like(back, bool))
     return seen & (abs(back) < how.window) if how.window else seen
+
+
+def unpadded(lengths: Array, size: int) -> Array:
+    """Which of `size` places [..., size] lie within the sequences' `lengths` [...]."""
+    return lax.broadcasted_iota(jnp.int32, (*lengths.shape, size), lengths.ndim) < lengths[..., None]
 
 
 def capped(scores: Array, how: Settings) -> tuple[Array, Array | float]:
