@@ -16,6 +16,7 @@ class Yarn(NamedTuple):
     original_context: int
     beta_fast: float = 32.0
     beta_slow: float = 1.0
+    truncate: bool = True  # the ramp between the two starts and ends at whole pairs
 
 
 def yarn_magnitude(factor: float, rate: float = 1.0) -> float:
@@ -65,6 +66,8 @@ class Rope:
         def pair_that_turns(times: float) -> float:
             return self.dims / 2 * math.log(yarn.original_context / (2 * math.pi * times), self.base)
 
-        first = max(math.floor(pair_that_turns(yarn.beta_fast)), 0)
-        last = min(math.ceil(pair_that_turns(yarn.beta_slow)), self.dims - 1)
+        first, last = pair_that_turns(yarn.beta_fast), pair_that_turns(yarn.beta_slow)
+        if yarn.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, self.dims - 1)
         return np.clip((np.arange(self.dims // 2) - first) / max(last - first, 1e-3), 0, 1)
