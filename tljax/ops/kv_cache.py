@@ -31,15 +31,22 @@ _CPU_CHUNK, _ACCELERATOR_CHUNK = (128, 256), (512, 2048)
 class KVCache(NamedTuple):
     """In the native kernel's layout on every device, so that a cache can move between them."""
 
-    keys: Any  # [..., kv_heads, slots / PAGE, dim, PAGE], after rope
+    keys: Any  # [..., kv_heads, slots / PAGE, dim, PAGE], after rope; with a dim of 0 if they are the values
     values: Any  # [..., kv_heads, slots, dim padded to a multiple of PAGE]
 
 
 def types(
-    batch_shape: tuple[int, ...], heads: int, dim: int, capacity: int, window: int, dtype: DTypeLike
+    batch_shape: tuple[int, ...],
+    heads: int,
+    dim: int,
+    capacity: int,
+    window: int,
+    dtype: DTypeLike,
+    tied: bool = False,
 ) -> KVCache:
+    """With `tied`, each position's key equals its value, needs no rope, and is stored once."""
     pages = -(-(min(capacity, window + _slack(window)) if window else capacity) // PAGE)
-    shapes = (heads, pages, dim, PAGE), (heads, pages * PAGE, -(-dim // PAGE) * PAGE)
+    shapes = (heads, pages, 0 if tied else dim, PAGE), (heads, pages * PAGE, -(-dim // PAGE) * PAGE)
     return KVCache(*(jax.ShapeDtypeStruct((*batch_shape, *shape), dtype) for shape in shapes))
 
 
@@ -202,11 +209,13 @@ def _held(slot: Array, ends: Array, slots: int) -> Array:
 
 def _unpaged(cache: KVCache, dim: int) -> tuple[Array, Array]:
     """The keys and the values as [..., kv_heads, slots, dim]."""
-    return lax.collapse(cache.keys.swapaxes(-1, -2), -3, -1), cache.values[..., :dim]
+    values = cache.values[..., :dim]
+    return lax.collapse(cache.keys.swapaxes(-1, -2), -3, -1) if cache.keys.shape[-2] else values, values
 
 
 def _write(keys: Array, values: Array, k: Array, v: Array, slots: Array) -> tuple[Array, Array]:
-    keys = keys.at[:, slots // PAGE, :, slots % PAGE].set(k.astype(keys.dtype), mode="drop")
+    if keys.shape[-2]:
+        keys = keys.at[:, slots // PAGE, :, slots % PAGE].set(k.astype(keys.dtype), mode="drop")
     v = jnp.pad(v.swapaxes(0, 1), ((0, 0), (0, 0), (0, values.shape[-1] - v.shape[-1])))
     return keys, values.at[:, slots].set(v.astype(values.dtype), mode="drop")
 

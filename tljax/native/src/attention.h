@@ -23,6 +23,15 @@ struct AttentionShape {
   int64_t padded_dim() const { return ceil_div(dim, kPage) * kPage; }
 };
 
+// Four lanes at a time.
+INLINE float sum_of_lanes(Floats x) {
+  typedef float Quarter __attribute__((vector_size(16)));
+  Quarter parts[kLanes / 4];
+  std::memcpy(parts, &x, sizeof x);
+  UNROLLED for (int i = 1; i < kLanes / 4; ++i) parts[0] += parts[i];
+  return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
+}
+
 // Replaces each score x by tanh(x * scale).
 inline void squash(float* scores, int64_t count, float scale) {
   for (int64_t i = 0; i < count; i += kLanes) store(scores + i, tanh_of(load_floats(scores + i) * scale));
@@ -54,7 +63,7 @@ struct CachedAttention {
   const float* sinks;              // [batch, heads], or null: logits that join the softmax's denominator
   const float *cos, *sin;          // [batch, length, pairs]
   const int32_t *starts, *counts;  // [batch]: the first new position, and how many tokens are not padding
-  Element* keys;                   // [batch, kv_heads, slots / kPage, dim, kPage]
+  Element* keys;                   // [batch, kv_heads, slots / kPage, dim, kPage], or null if they are the values
   Element* values;                 // [batch, kv_heads, slots, padded_dim]
   float* out;                      // like q, with zeros for padding
 
@@ -118,7 +127,7 @@ struct CachedAttention {
 
   void prefetch_last_page(int64_t stream) const {
     const int64_t b = stream / shape.kv_heads;
-    if (!counts[b]) return;
+    if (!counts[b] || !keys) return;
     const Element* page = keys + (stream * shape.slots + wrapped(starts[b]) / kPage * kPage) * shape.dim;
     for (int64_t i = 0; i < shape.dim * kPage; i += 64 / sizeof(Element)) __builtin_prefetch(page + i, 1);
   }
@@ -128,10 +137,27 @@ struct CachedAttention {
     for (int64_t s = 0; s < counts[b]; ++s) {
       const int64_t from = ((b * shape.length + s) * shape.kv_heads + head) * dim;
       const int64_t slot = first_slot(b, head) + wrapped(starts[b] + s);
+      std::transform(v + from, v + from + dim, values + slot * padded_dim, narrow);
+      if (!keys) continue;
       Element* key = keys + slot / kPage * dim * kPage + slot % kPage;
       rotate(k + from, b * shape.length + s, [&](int64_t i, float turned) { key[i * kPage] = narrow(turned); });
-      std::transform(v + from, v + from + dim, values + slot * padded_dim, narrow);
     }
+  }
+
+  // The scores of R queries with the values of two neighbouring slots, where those serve as the keys.
+  template <int R>
+  INLINE void score_values(const float* queries, const Element* first, float* scores, int64_t stride) const {
+    const int64_t padded_dim = shape.padded_dim();
+    Floats dots[R][2] = {};
+    for (int64_t i = 0; i < padded_dim; i += kLanes) {
+      __builtin_prefetch((const void*)(uintptr_t(first) + 2 * (2 * padded_dim + i) * sizeof(Element)));
+      const Floats pair[2] = {load_floats(first + i), load_floats(first + padded_dim + i)};
+      UNROLLED for (int r = 0; r < R; ++r) {
+        const Floats query = load_floats(queries + r * padded_dim + i);
+        dots[r][0] = fma(query, pair[0], dots[r][0]), dots[r][1] = fma(query, pair[1], dots[r][1]);
+      }
+    }
+    UNROLLED for (int i = 0; i < 2 * R; ++i) scores[i / 2 * stride + i % 2] = sum_of_lanes(dots[i / 2][i % 2]);
   }
 
   // R of the queries that share a key head. They are counted by token, then by head within the group.
@@ -148,16 +174,25 @@ struct CachedAttention {
     const int64_t padded = ceil_div(seen, kPage) * kPage, stride = padded + 16;
     float* mixed = thread_scratch().get<float>(R * (2 * padded_dim + stride));
     float *queries = mixed + R * padded_dim, *scores = queries + R * padded_dim;
-    for (int r = 0; r < R; ++r) rotate_query(q + offset(r), b * shape.length + (first + r) / group, queries + r * dim);
+    for (int r = 0; r < R; ++r) {
+      rotate_query(q + offset(r), b * shape.length + (first + r) / group, queries + r * padded_dim);
+      std::fill(queries + r * padded_dim + dim, queries + (r + 1) * padded_dim, 0.f);
+    }
 
     constexpr int kStep = kStrip * sizeof(Element), kAhead = 4096 / sizeof(Element);
-    const Element* own_keys = keys + first_slot(b, head) * dim;
-    for (int64_t t = 0; t < seen; t += kStrip) {
-      Strip dots[R] = {};
-      const int64_t slot = wrapped(origin + t);
-      const Element* page = own_keys + slot / kPage * dim * kPage + slot % kPage;
-      multiply_add<R>(queries, dim, page, kPage, dim, {own_keys + slot * dim + kAhead, kStep}, dots);
-      for (int r = 0; r < R; ++r) std::memcpy(scores + r * stride + t, &dots[r], sizeof(Strip));
+    if (keys) {
+      const Element* own_keys = keys + first_slot(b, head) * dim;
+      for (int64_t t = 0; t < seen; t += kStrip) {
+        Strip dots[R] = {};
+        const int64_t slot = wrapped(origin + t);
+        const Element* page = own_keys + slot / kPage * dim * kPage + slot % kPage;
+        multiply_add<R>(queries, padded_dim, page, kPage, dim, {own_keys + slot * dim + kAhead, kStep}, dots);
+        for (int r = 0; r < R; ++r) std::memcpy(scores + r * stride + t, &dots[r], sizeof(Strip));
+      }
+    } else {
+      for (int64_t t = 0; t < seen; t += 2) {
+        score_values<R>(queries, values + (first_slot(b, head) + wrapped(origin + t)) * padded_dim, scores + t, stride);
+      }
     }
 
     float totals[R];
