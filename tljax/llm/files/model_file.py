@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -54,6 +54,17 @@ class Tensor:
         if self.type not in FLOAT_DTYPES:
             raise ValueError(f"tensor {self.name} is {self.type}; expected F32, F16 or BF16")
         return self.read().view(FLOAT_DTYPES[self.type]).reshape(self.shape).astype(np.float32, copy=False)
+
+
+def transposed(tensor: Tensor) -> Tensor:
+    """A matrix of floats, or each of a stack."""
+    *stack, n, k = tensor.shape
+
+    def read() -> np.ndarray:
+        values = tensor.read().view(f"u{FLOAT_DTYPES[tensor.type].itemsize}").reshape(tensor.shape)
+        return values.swapaxes(-1, -2).flatten().view(np.uint8)
+
+    return replace(tensor, shape=(*stack, k, n), read=read)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from tljax.llm.model.adapter import LowRank
 from tljax.llm.model.mesh import FSDP, TENSOR, all_shares, own_share, size_of
 from tljax.ops._ordering import after
 from tljax.quant import QTensor
-from tljax.quant.dense import take_rows
+from tljax.quant.dense import dequantize, take_rows
 from tljax.quant.layout import TILE_ROWS
 from tljax.quant.qtensor import Spec, Split
 
@@ -113,6 +113,16 @@ def gathered(weights: Any, x: Array) -> Any:
         return replace(q, data=data, split=q.split._replace(rows=q.split.rows[:-1]))
 
     return jax.tree.map(gather, weights, is_leaf=lambda value: isinstance(value, QTensor))
+
+
+def dense(w: Any) -> Array:
+    """All of a small matrix or stack as floats, once `fsdp`'s rows are `gathered`. It needs no mesh."""
+    if not isinstance(w, QTensor):
+        return w
+    data = w.data
+    for axis, split in ((0, w.split.experts), (-3, w.split.rows), (-2, w.split.columns)):
+        data = all_shares(data, axis) if split else data
+    return dequantize(replace(w, data=data))
 
 
 def shared_rows(table: QTensor, ids: Array) -> Array:
