@@ -2,6 +2,7 @@
 
 from tljax.ops.arithmetic import add, clamp, div, eq, ge, gt, le, lt, mul, neq, pow, rem, sub, where
 from tljax.ops.causal_convolution import causal_conv1d
+from tljax.ops.clamped_swiglu import clamped_swiglu
 from tljax.ops.convolution import conv2d
 from tljax.ops.creation import cast, causal_mask, detach, new, ones, randn, zeros
 from tljax.ops.dot_attention import attention
@@ -42,6 +43,7 @@ __all__ = [
     "causal_conv1d",
     "causal_mask",
     "clamp",
+    "clamped_swiglu",
     "contiguous",
     "conv2d",
     "cos",

@@ -33,7 +33,7 @@ from tljax.llm.files.values import (
     usual_error,
 )
 from tljax.llm.model.adapter import Adapter, check_adapter
-from tljax.llm.model.config import Config, targets_among
+from tljax.llm.model.config import Config, model_slots, targets_among
 from tljax.quant.formats import FORMATS
 from tljax.quant.quantizer import WRITABLE, encode
 
@@ -115,6 +115,7 @@ def merge(
 
     if mix:
         types = mixes.tensor_types(mix if is_plain else mixes.when_calibrated(mix), file, config)
+        types |= {name: kept for name, kept in mixes.kept_types(file).items() if name not in changed}
     else:
         types = {name: tensor.type for name, tensor in file.tensors.items()}
         for name in changed:
@@ -173,10 +174,16 @@ def _updates_by_tensor(
     file: ModelFile, config: Config, adapters: Sequence[AdapterSource | PeftFolder]
 ) -> dict[str, list[_Update]]:
     targets = targets_among(config, file.tensors)
+    slots = model_slots(config, file.tensors)
     targets |= {
         name.removesuffix(".weight"): (1, *tensor.shape)[-2:]
         for name, tensor in file.tensors.items()
         if name.endswith(_ONLY_MERGED)
+    }
+    targets |= {
+        name.removesuffix(".weight"): slot.shape
+        for name, slot in slots.items()
+        if slot.is_matrix and not slot.adaptable and name in file.tensors
     }
     found: dict[str, list[_Update]] = {}
     for adapter in adapters:

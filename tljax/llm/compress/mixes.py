@@ -128,8 +128,14 @@ def with_imatrix(mix: Mix) -> Mix:
 
 
 def is_quantizable(tensor: Tensor) -> bool:
-    """Vectors, routers, indexers and convolutions are always F32."""
-    return math.prod(tensor.shape[:-1]) > 1 and _role(tensor.name) not in _ALWAYS_F32
+    """Vectors, biases, routers, indexers and convolutions are always F32."""
+    is_matrix = math.prod(tensor.shape[:-1]) > 1 and not tensor.name.endswith(".bias")
+    return is_matrix and _role(tensor.name) not in _ALWAYS_F32
+
+
+def kept_types(file: ModelFile) -> dict[str, str]:
+    """A model that was trained in MXFP4 has no finer original, so every mix copies those tensors."""
+    return {name: tensor.type for name, tensor in file.tensors.items() if tensor.type == "MXFP4"}
 
 
 def file_type_of(file: ModelFile, types: Mapping[str, str]) -> int:

@@ -17,6 +17,7 @@ from tljax.llm.files import ModelFile, open_model
 from tljax.llm.files.loading import read_config
 from tljax.llm.files.model_file import FLOAT_DTYPES, OWN_YARN_BETAS
 from tljax.llm.files.outputs import check_output
+from tljax.quant.quantizer import WRITABLE
 
 __all__ = ["quantize_file"]
 
@@ -40,7 +41,7 @@ def quantize_file(
     """Write the model `source` to the GGUF file `out` in the mix `type`, such as "Q4_K_M" or "F16".
 
     `source` is a checkpoint folder, a hub id, or a GGUF in F16, BF16, F32 or Q8_0. `out` appears only when it
-    is whole. `progress` draws a bar on standard error.
+    is whole. `progress` draws a bar on standard error. gpt-oss's MXFP4 experts are copied as they are.
 
     Args:
         calibrate: fit the weights to the model's outputs, on text that it writes itself for True, or on data
@@ -70,7 +71,8 @@ def quantize_file(
         mixes.with_imatrix(mix) if imatrix is not None else mixes.when_calibrated(mix) if calibrates else mix
     )
     usual = mixes.tensor_types(mix, file, config)
-    by_hand = mixes.types_by_pattern(tensor_types or {}, file)
+    by_hand = mixes.kept_types(file) | mixes.types_by_pattern(tensor_types or {}, file)
+    copied = [name for name, type in by_hand.items() if type not in WRITABLE]
     budget = None if size is None else Budget(file, config, parse_size(size), by_hand)
     types = budget.smallest if budget else usual | by_hand
     importance = {} if imatrix is None else importances(imatrix, file, config, types)
@@ -78,7 +80,7 @@ def quantize_file(
     def write_rounded(types: Mapping[str, str], file_type: int, progress: bool) -> None:
         tensors = [
             weighted(tensor, types[name], importance[name])
-            if name in importance and types[name] not in FLOAT_DTYPES
+            if name in importance and types[name] not in FLOAT_DTYPES and name not in copied
             else converted(tensor, types[name])
             for name, tensor in file.tensors.items()
         ]
@@ -91,7 +93,7 @@ def quantize_file(
         types = budget.spend(calibration.costs(budget.options)) if budget else types
         file_type = mixes.file_type_of(file, types) if budget else mix.file_type
         if imatrix is None:
-            write_model(out, file, file_type, calibration.fit(types))
+            write_model(out, file, file_type, calibration.fit(types, copied))
         else:
             write_rounded(types, file_type, progress)
         return calibration.check(open_model(out))[0]
@@ -110,7 +112,8 @@ def warn_of_yarn_betas(file: ModelFile, out: Path) -> None:
 
 
 def _check_source(file: ModelFile) -> None:
-    packed = [tensor for tensor in file.tensors.values() if tensor.type not in FLOAT_DTYPES]
+    kept = mixes.kept_types(file)
+    packed = [t for name, t in file.tensors.items() if t.type not in FLOAT_DTYPES and name not in kept]
     for tensor in packed:
         if tensor.type != "Q8_0":
             raise ValueError(

@@ -66,6 +66,7 @@ class Family:
     # The GGUF.
 
     architecture: ClassVar[str] = ""  # its general.architecture
+    other_names: ClassVar[tuple[str, ...]] = ()  # that other converters give it, for `standardized`
     rope_interleaved: ClassVar[bool] = False  # as in `Config`
     reads_yarn_keys: ClassVar[bool] = False  # llama.cpp applies YaRN's betas and log multiplier
     fuses_experts: ClassVar[bool] = False  # llama.cpp reads ffn_gate_up_exps, so it is not split
@@ -98,6 +99,7 @@ class Family:
     }
     rope_keys: ClassVar[tuple[str, ...]] = ()  # that its rope settings may have, beyond the usual
     partial_rope: ClassVar[bool] = False
+    quant_methods: ClassVar[tuple[str, ...]] = ()  # of a quantization_config, whose tensors it can read
     # transformers' modules, within a layer or the model, and their stems in the GGUF.
     modules: ClassVar[dict[str, str]] = {
         "embed_tokens": "token_embd",

@@ -158,8 +158,9 @@ def check_heads(keys: Keys, config: Config) -> None:
                 f"attention with {config.heads} heads of size {config.head_dim} on {kv_heads} key heads",
                 "the size must be even and the heads a multiple of the key heads",
             )
-    if (size := keys.get("attention.value_length", int, config.width // config.heads)) != config.head_dim:
-        raise keys.refuse(f"attention.value_length = {size} with heads of size {config.head_dim}")
+    cached = config.latent.rank if config.latent else config.head_dim
+    if (size := keys.get("attention.value_length", int, config.width // config.heads)) != cached:
+        raise keys.refuse(f"attention.value_length = {size} with heads of size {cached}")
     smallest = min(config.head_dim, (config.window and config.window.head_dim) or config.head_dim)
     if config.rope_dims and (config.rope_dims % 2 or config.rope_dims > smallest):
         raise keys.refuse(f"rope.dimension_count = {config.rope_dims} with heads of size {smallest}")

@@ -43,6 +43,7 @@ _UNSUPPORTED = (
     "use_bdlora",
     "use_qalora",
 )
+_LATENT_ATTENTION = ("q_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj")
 _CHANGE_THE_BASE = ("astra", "corda", "loftq", "lora_ga", "olora", "pissa")
 
 
@@ -293,7 +294,7 @@ def _gguf_name(name: str, config: Config) -> str:
 
 def _cannot_adapt(target: str) -> str:
     can_merge = target.endswith(
-        ("embed_tokens", "lm_head", "shared_expert_gate", "per_layer_model_projection")
+        ("embed_tokens", "lm_head", "shared_expert_gate", "per_layer_model_projection", *_LATENT_ATTENTION)
     )
     hint = _USE_MERGE * can_merge
     return f"the adapter updates {shown(target)}, which llama.cpp cannot adapt in this model{hint}"

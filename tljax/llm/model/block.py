@@ -21,6 +21,7 @@ class Slot(NamedTuple):
     shape: tuple[int, ...]
     required: bool = True
     is_matrix: bool = False  # it may be packed; the rest are always dense
+    adaptable: bool = True  # llama.cpp applies an adapter to it, if it is a matrix
 
 
 Slots = dict[str, Slot]

@@ -62,6 +62,14 @@ class Recurrence(NamedTuple):
     kernel_size: int
 
 
+class Latent(NamedTuple):
+    """Latent attention, in which the cache holds one vector a token for all heads."""
+
+    rank: int  # the size of that vector, without the part that rope turns
+    query_rank: int  # of a bottleneck before the queries, or 0 for none
+    value_dim: int  # of a head; `head_dim` is that of its query and key
+
+
 class Origin(NamedTuple):
     """What an exported PEFT adapter needs to know about the model as transformers loads it."""
 
@@ -96,6 +104,7 @@ class Config:
     routing: Routing | None = None
     dense_layers: int = 0  # the first layers have an MLP in place of experts
     recurrence: Recurrence | None = None
+    latent: Latent | None = None
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     attention_scale: float | None = None  # if not 1 / √head_dim
@@ -161,7 +170,7 @@ def targets_among(config: Config, present: Collection[str]) -> Targets:
     targets = {
         name.removesuffix(".weight"): slot.shape
         for name, slot in model_slots(config, present).items()
-        if slot.is_matrix and name in present and not name.startswith("per_layer_")
+        if slot.is_matrix and slot.adaptable and name in present and not name.startswith("per_layer_")
     }
     vocab, width = targets.pop("token_embd")
-    return targets | ({"token_embd": (width, vocab)} if "output" in targets else {})
+    return targets | ({"token_embd": (width, vocab)} if "output.weight" in present else {})

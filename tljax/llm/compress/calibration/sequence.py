@@ -93,7 +93,7 @@ class _Layer:
         x, original = seen[site], by_token([own.pop(site) for own in self._seen])
         x, original = (own.reshape(-1, own.shape[-1]) for own in (x, original))
         experts = seen.get(f"{stem}.experts")
-        weights = self._token_weights(experts)
+        weights = self._token_weights(stem, experts)
         if stem in _ATTENTION_INPUTS and isinstance(self._block.mixer, Attention):
             weights = self._with_sinks(weights, x)
         whole = Evidence(x, weights, original, self._missing(stem, seen))
@@ -111,12 +111,14 @@ class _Layer:
             for batch, flow in enumerate(self._flows)
         ]
 
-    def _token_weights(self, experts: np.ndarray | None) -> np.ndarray:
+    def _token_weights(self, stem: str, experts: np.ndarray | None) -> np.ndarray:
         """By token, or by choice of an expert. Norms shrink the errors of a token whose stream is huge."""
         sizes = _squared_sizes(self._after)
         weights = self._run.real * np.clip(4 * np.median(sizes[self._run.real]) / sizes, _LEAST_WEIGHT, 1)
         if experts is None:
             return weights
+        if not stem.endswith("_exps"):  # The stack has a matrix for each head.
+            return weights.repeat(experts.size // len(weights))
         logits = np.take_along_axis(
             by_token(own["router"] for own in self._seen), experts.reshape(len(weights), -1), 1
         )

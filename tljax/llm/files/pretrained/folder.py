@@ -97,7 +97,9 @@ def read_config_json(path: Path) -> tuple[ModelFile, Family]:
             f"{path}: the architecture {shown(model_type)} is not supported; "
             f"the supported ones are {', '.join(families)}"
         )
-    if "quantization_config" in values:
+    quantization = values.get("quantization_config")
+    method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+    if quantization is not None and method not in family.quant_methods:
         raise ValueError(
             f"{path} has a quantization_config (GPTQ, AWQ, bitsandbytes and the like), which is not "
             "supported: use the unquantized checkpoint or a GGUF"
