@@ -71,6 +71,12 @@ EXACT = {
     "pow": (lambda x: tl.pow(x[0], x[1]), [[0, 0, 0], [0, 1, 2]], [1, 0, 0], [[0, 1, 0], [0, 0, 0]]),
     "negative base": (lambda x: tl.pow(x[0], x[1]), [-2, 3], -8, [12, np.nan]),
     "clamp": (lambda x: tl.clamp(x, 0, 1), [-1, 0, 1, 2], [0, 0, 1, 1], [0, 1, 1, 0]),
+    "clamped_swiglu": (
+        lambda x: tl.clamped_swiglu(x[0], x[1], limit=100.0),
+        [[-INF, 100, INF], [1, -100, INF]],
+        [0, -9900, 10100],
+        [[0, -99, 0], [0, 100, 0]],
+    ),
     "crossed bounds": (lambda x: tl.clamp(x[0], x[1], x[2]), [0, 2, 1], 1, [0, 0, 1]),
     "where": (lambda x: tl.where(np.array([2, 0]), x, 5), [1, np.nan], [1, 5], [1, 0]),
     "max": (tl.max, [3, 1, 3], 3, [0.5, 0, 0.5]),
