@@ -50,7 +50,8 @@ def _open_folder(folder: Path) -> ModelFile:
 
 def _open_gguf(path: Path) -> ModelFile:
     file = read_gguf(path)
-    family = FAMILIES.get(file.setting("general.architecture", str, ""))
+    name = file.setting("general.architecture", str, "")
+    family = next((own for own in FAMILIES.values() if name in (own.architecture, *own.other_names)), None)
     return family.standardized(file) if family else file
 
 
