@@ -2,11 +2,15 @@
 
 import math
 from collections import defaultdict
+from typing import Any
 
 import jax
+import numpy as np
 
 from tljax.llm.files import ModelFile, Tensor
 from tljax.llm.files.loading import read_config
+from tljax.llm.model.attention import Attention
+from tljax.llm.model.block import Mixer
 from tljax.llm.model.cache import state_types
 from tljax.llm.model.config import Config
 from tljax.llm.text import Tokenizer
@@ -54,9 +58,14 @@ def _further_parts(config: Config) -> dict[str, list[str]]:
     rows = {}
     if window := config.window:
         rows["window"] = [f"{window.size:,} tokens, in {sum(window.layers)} layers"]
-    if recurrence := config.recurrence:
+    if latent := config.latent:
+        rows["latent"] = [
+            f"{latent.rank} values a token, from which each head makes its key and a value of size "
+            f"{latent.value_dim}"
+        ]
+    if states := [size for block in config.blocks if (size := _recurrent_bytes(block.mixer))]:
         rows["recurrent"] = [
-            f"{sum(recurrence.layers)} layers, {recurrence.value_heads} heads of size {recurrence.head_dim}"
+            f"{len(states)} layers, which keep {_size(sum(states))} for a text of any length"
         ]
     if experts := config.experts:
         shared = f", and a shared one of width {experts.shared_width}" if experts.shared_width else ""
@@ -66,7 +75,17 @@ def _further_parts(config: Config) -> dict[str, list[str]]:
     return rows
 
 
+def _recurrent_bytes(mixer: Mixer) -> int:
+    return 0 if isinstance(mixer, Attention) else _bytes(mixer.state_types((), 1, np.float32))
+
+
+def _bytes(types: Any) -> int:
+    return sum(math.prod(kind.shape) * kind.dtype.itemsize for kind in jax.tree.leaves(types))
+
+
 def _rope(config: Config) -> str:
+    if not config.ropes:
+        return "none"
     kind = "YaRN" if config.yarn else "linear"
     scaled = (
         ", LongRoPE"
@@ -100,8 +119,7 @@ def _memory(config: Config, weights: int) -> list[str]:
     """The cache is float16 with int8 activations, and float32 without."""
 
     def total(length: int, activations: str) -> str:
-        states = jax.tree.leaves(state_types(config, (), length, precision_of(activations).cache_dtype))
-        return _size(weights + sum(math.prod(state.shape) * state.dtype.itemsize for state in states))
+        return _size(weights + _bytes(state_types(config, (), length, precision_of(activations).cache_dtype)))
 
     lengths = sorted({min(_TYPICAL_CONTEXT, config.context_length), config.context_length})
     totals = [
