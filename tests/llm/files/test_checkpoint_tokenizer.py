@@ -333,7 +333,7 @@ def test_checkpoint_without_a_tokenizer_opens_but_does_not_encode(tmp_path):
         ("pre-tokenizer is none of", {"pre_tokenizer": split_by(LLAMA3)["pretokenizers"][0]}),
         ("pre-tokenizer is none of", {"pre_tokenizer": split_by(LLAMA3, behavior="Removed")}),
         ("normalizer 'Lowercase'", {"normalizer": {"type": "Lowercase"}}),
-        ("only byte-level BPE and SentencePiece BPE", {"model": {"type": "Unigram"}}),
+        ("only byte-level BPE, SentencePiece BPE and WordPiece", {"model": {"type": "Unigram"}}),
         ("'ByteLevel' is not supported", {"model": {"byte_fallback": True, "vocab": {}, "merges": []}}),
         ("has the id 999, but vocab_size is 320", {"model": {"vocab": {"a": 999}, "merges": []}}),
         ("malformed tokenizer files", {"model": {"vocab": [], "merges": []}}),

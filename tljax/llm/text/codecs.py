@@ -191,14 +191,25 @@ class WordPiece(Codec):
         lowers = file.setting(PREFIX + "normalizer.lowercase", bool, True)
         self._letters = _Letters(lowers, file.setting(PREFIX + "normalizer.strip_accents", bool, lowers))
         self._control = frozenset(vocabulary.control)
+        # Tokens that were added to the vocabulary are found in the normalized text, even within a word.
+        added = {text.removeprefix(_SPACE): vocabulary.ids[text] for text in vocabulary.user_defined}
+        self._added = {
+            own: id for text, id in added.items() if (own := text.translate(self._letters).strip())
+        }
+        longest_first = map(re.escape, sorted(self._added, key=len, reverse=True))
+        self._split_at_added = re.compile(f"({'|'.join(longest_first)})").split
 
     def to_bytes(self, token: int) -> bytes:
         return _piece_bytes(self._vocabulary, token)
 
     def _words(self, text: str) -> list[str]:
-        return text.translate(self._letters).split()
+        text = text.translate(self._letters)
+        parts = self._split_at_added(text) if self._added else [text]
+        return [word for part in parts for word in ([part] if part in self._added else part.split())]
 
     def _encode_word(self, word: str) -> list[int]:
+        if word in self._added:
+            return [self._added[word]]
         ids, encoded, lead = self._vocabulary.ids, [], _SPACE
         while 0 < len(word) <= _LONGEST_WORD:
             # A ▁ within a word must not be read as the start of another.

@@ -19,9 +19,9 @@ from tljax.llm.files.token_table import (
     looks_like_control,
 )
 
-VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json")
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", "vocab.txt")
 NAMED_TEMPLATES = "additional_chat_templates"
-_OTHER_VOCABULARIES = ("*tiktoken*", "tokenizer.model.*", "spiece.model", "vocab.txt")
+_OTHER_VOCABULARIES = ("*tiktoken*", "tokenizer.model.*", "spiece.model")
 _TEKKEN_ROLES = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "mask": "mask"}
 # llama.cpp's converter names a pre-tokenizer after the vocabulary, whatever the files describe.
@@ -84,8 +84,16 @@ def _metadata(folder: Path, config: dict[str, Any], vocab_size: int, name: str) 
     table, model_type = TokenTable(folder, vocab_size), config.get("model_type", "")
     is_gemma4 = model_type.startswith("gemma4")
     prefers_pieces = not described or (described["model"].get("byte_fallback") and not is_gemma4)
+    is_wordpiece = (folder / "vocab.txt").exists()
+    if described:  # Early files do not name their model's type.
+        is_wordpiece = (
+            described["model"].get("type") == "WordPiece" or "max_input_chars_per_word" in described["model"]
+        )
     if (folder / "tokenizer.model").exists() and prefers_pieces:
         settings = vocabularies.read_sentencepiece(folder / "tokenizer.model", table)
+    elif is_wordpiece:
+        settings = vocabularies.read_wordpiece(folder, described, options, table)
+        settings["token_type_count"] = max(config.get("type_vocab_size", 1), 1)
     elif described:
         settings = vocabularies.read_tokenizer_json(folder / "tokenizer.json", described, table, is_gemma4)
     elif (folder / "tekken.json").exists():
@@ -103,10 +111,12 @@ def _metadata(folder: Path, config: dict[str, Any], vocab_size: int, name: str) 
         settings["add_space_prefix"] = bool(options["add_prefix_space"])
     added = _add_tokens(table, folder, described, options, settings)
     settings |= {"tokens": table.tokens, "token_type": np.array(table.types, np.int32)}
-    if settings["model"] != "gpt2":
+    if settings["model"] not in ("gpt2", "bert"):
         settings["scores"] = np.array(table.scores, np.float32)
     configs = [config, config.get("text_config") or {}, read_json(folder / "generation_config.json")]
-    settings |= _special_ids(table, options, configs)
+    if settings["model"] != "bert":
+        settings |= _special_ids(table, options, configs)
+        settings |= _closing(settings, described, options)
     bos = settings["add_bos_token"] = "bos_token_id" in settings and _wants_bos(settings, described, options)
     for (pre, with_bos, token), known in _KNOWN_VOCABULARIES.items():
         if (pre, with_bos) == (settings.get("pre"), bos) and token in table.tokens:
@@ -160,11 +170,23 @@ def _name_for(name: str, added: list[dict[str, Any]], table: TokenTable) -> str:
 
 
 def _wants_bos(settings: dict[str, Any], described: dict[str, Any], options: dict[str, Any]) -> bool:
-    if settings["model"] == "gemma4":
+    if settings["model"] in ("gemma4", "bert"):
         return True
     if described.get("post_processor") is not None:
         return vocabularies.adds_bos(described)
     return bool(options.get("add_bos_token", settings["model"] == "llama" and not described))
+
+
+def _closing(settings: dict[str, Any], described: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    """GGUF can only add EOS after a text. Qwen3-Embedding adds another token, which then takes that role."""
+    eos = settings.get("eos_token_id")
+    closing = eos if options.get("add_eos_token") else None
+    if described.get("post_processor") is not None:
+        closing = vocabularies.closing_id(described)
+    if closing is None:
+        return {}
+    earlier = {} if eos in (None, closing) else {"eot_token_id": eos}
+    return earlier | {"eos_token_id": closing, "add_eos_token": True}
 
 
 def _special_ids(table: TokenTable, options: dict[str, Any], configs: list[dict[str, Any]]) -> dict[str, int]:

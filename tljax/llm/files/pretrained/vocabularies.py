@@ -1,4 +1,4 @@
-"""The four forms of a checkpoint's vocabulary: tokenizer.json, tokenizer.model, tekken.json and vocab.json.
+"""A checkpoint's vocabulary, from tokenizer.json, tokenizer.model, tekken.json, vocab.json or vocab.txt.
 
 Each reader fills a `TokenTable`, and returns the other `tokenizer.ggml` settings.
 """
@@ -55,6 +55,24 @@ _CLASSES: dict[str, dict[str, Any]] = {
     "Qwen2Tokenizer": {"pre": "qwen2", "normalizer.nfc": True},
 }
 _TEKKEN_PATTERNS = {_TEKKEN: "tekken", _by_case("", r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))"): "tekken-num3"}
+# The one form of WordPiece that is implemented, by the keys of tokenizer.json and tokenizer_config.json.
+_WORDPIECE = {
+    "tokenizer_class": "BertTokenizer",
+    "normalizer": "BertNormalizer",
+    "pre_tokenizer": "BertPreTokenizer",
+    "continuing_subword_prefix": "##",
+    "max_input_chars_per_word": 100,
+    "clean_text": True,
+    "handle_chinese_chars": True,
+    "tokenize_chinese_chars": True,
+}
+_WORDPIECE_ROLES = {
+    "cls": ("bos",),
+    "sep": ("eos", "seperator"),
+    "unk": ("unknown",),
+    "pad": ("padding",),
+    "mask": ("mask",),
+}
 # The early tekken.json files do not list their control tokens.
 _EARLY_TEKKEN_CONTROL = (
     "<unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] [/TOOL_RESULTS] "
@@ -168,7 +186,9 @@ def read_tokenizer_json(
     model = described["model"]
     has_affixes = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
     if model.get("type", "BPE") != "BPE" or has_affixes:
-        raise ValueError(f"{path}: only byte-level BPE and SentencePiece BPE tokenizers are supported")
+        raise ValueError(
+            f"{path}: only byte-level BPE, SentencePiece BPE and WordPiece tokenizers are supported"
+        )
     merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
     texts = _by_id(path, model["vocab"])
     normalizers = _steps(described.get("normalizer"), "normalizers")
@@ -191,6 +211,55 @@ def read_tokenizer_json(
     for index, text in texts.items():
         table.put(index, text, TokenType.NORMAL)
     return settings
+
+
+def read_wordpiece(
+    folder: Path, described: dict[str, Any], options: dict[str, Any], table: TokenTable
+) -> dict[str, Any]:
+    """From tokenizer.json, or else from vocab.txt. As in transformers, the `options` outrank the former."""
+    path = folder / ("tokenizer.json" if described else "vocab.txt")
+    if described:
+        model, normalizer = described["model"], described.get("normalizer") or {}
+        found = model | {
+            "normalizer": normalizer.get("type"),
+            "pre_tokenizer": (described.get("pre_tokenizer") or {}).get("type"),
+        }
+        texts = _by_id(path, model["vocab"])
+    else:
+        lines = read_whole(path).decode("utf-8-sig", "replace").replace("\r\n", "\n").removesuffix("\n")
+        texts, normalizer, found = dict(enumerate(lines.split("\n"))), {}, {}
+        found["tokenizer_class"] = (options.get("tokenizer_class") or "BertTokenizer").removesuffix("Fast")
+    for key, value in (normalizer | options | found).items():
+        is_stated = key != "tokenizer_class" or not described
+        if is_stated and _WORDPIECE.get(key, value) != value:
+            raise ValueError(f"{path}: WordPiece with {key} = {shown(value)} is not supported")
+    for index, text in texts.items():
+        table.put(index, text[2:] if text.startswith("##") and text != "##" else "▁" + text, TokenType.NORMAL)
+    ids, settings = {text: index for index, text in texts.items()}, {"model": "bert"}
+    for role, keys in _WORDPIECE_ROLES.items():
+        named = options.get(f"{role}_token") or found.get(f"{role}_token") or f"[{role.upper()}]"
+        if (text := named["content"] if isinstance(named, dict) else named) in ids:
+            table.put(ids[text], text, TokenType.CONTROL)
+            settings |= {f"{key}_token_id": ids[text] for key in keys}
+        elif role not in ("pad", "mask"):
+            raise ValueError(f"{path} lacks the token {shown(text)}")
+    lowers = bool(options.get("do_lower_case", normalizer.get("lowercase", True)))
+    strips = options.get("strip_accents", normalizer.get("strip_accents"))
+    return settings | {
+        "normalizer.lowercase": lowers,
+        "normalizer.strip_accents": lowers if strips is None else bool(strips),
+    }
+
+
+def closing_id(described: dict[str, Any]) -> int | None:
+    """The token that the post-processor puts after a text, if any."""
+    for step in _steps(described.get("post_processor"), "processors"):
+        match step.get("single"):
+            case [_, *_, {"SpecialToken": {"id": name}}]:
+                return step["special_tokens"][name]["ids"][-1]
+            case [_, *_, {"ids": [*_, last]}]:
+                return last
+    return None
 
 
 def adds_bos(described: dict[str, Any]) -> bool:
