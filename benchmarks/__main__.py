@@ -24,6 +24,7 @@ SUITES = (
     "calibration",
     "ops",
     "handles",
+    "scores",
 )
 # Parts of those suites that take a few minutes each.
 PARTS = (

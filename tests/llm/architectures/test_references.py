@@ -101,6 +101,7 @@ def test_the_converter_writes_the_same_model_and_llama_quantize_the_same_mix(
         assert tensor_types(MIXES[mix], file, variant.ours.config) == theirs, mix
 
 
+@pytest.mark.slow
 def test_a_quantized_file_and_its_adapter_give_llama_cpp_s_perplexity(variant, llama_cpp, tmp_path):
     path, adapter = tmp_path / "model.gguf", tmp_path / "adapter.gguf"
     llm.quantize_file(variant.folder, path, "Q4_K_M")

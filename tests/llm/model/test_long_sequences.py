@@ -7,7 +7,7 @@ import pytest
 from tljax.llm import lora
 
 
-@pytest.mark.slow
+@pytest.mark.optimised
 @pytest.mark.parametrize("activations", ["integer", "f16"])
 def test_a_training_step_s_memory_is_linear_in_the_length(model, activations):
     model = replace(model, config=replace(model.config, context_length=8192)).with_activations(activations)

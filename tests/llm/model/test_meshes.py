@@ -100,7 +100,9 @@ def check_architecture(run, mesh):
     np.testing.assert_array_equal(got_tokens, tokens)
 
 
-@pytest.mark.parametrize("kind", [pytest.param(k, marks=[pytest.mark.slow] * (k != "dense")) for k in KINDS])
+@pytest.mark.parametrize(
+    "kind", [pytest.param(k, marks=[pytest.mark.optimised] * (k != "dense")) for k in KINDS]
+)
 def test_the_loss_its_gradient_and_greedy_samples_are_one_devices(on_one_device, mesh, kind):
     check_architecture(on_one_device(KINDS[kind]), mesh)
 
@@ -296,7 +298,7 @@ def test_bad_meshes_and_splits_are_named(path, alone):
 @pytest.mark.skipif(jax.device_count() != 2, reason="this is the run on more devices")
 @pytest.mark.parametrize("devices", [4, 8])
 def test_on_more_devices(devices):
-    command = [sys.executable, "-m", "pytest", "-q", "-x", "-m", "slow or not slow", __file__]
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "-m", "", __file__]
     command += ["-k", "greedy_samples or gathers_no_weight"] * (devices == 8)
     settings = os.environ | {"TLJAX_TEST_DEVICES": str(devices)}
     done = subprocess.run(
