@@ -68,7 +68,7 @@ def test_optional_tensors():
 
 
 BAD_SETTINGS = {
-    "architecture 'mamba' is not supported; the supported ones are gemma": {"general.architecture": "mamba"},
+    "architecture 'mamba' is not supported; the supported ones are bert": {"general.architecture": "mamba"},
     "lacks the setting general.architecture": {"general.architecture": None},
     "lacks the setting llama.block_count": {"block_count": None},
     "block_count should be an integer, got str": {"block_count": "2"},
@@ -85,7 +85,7 @@ BAD_SETTINGS = {
     "yarn_truncate' = False": {"rope.scaling.yarn_truncate": False},
     "lacks the setting llama.expert_used_count": {"expert_count": 8},
     "causal' = False": {"attention.causal": False},
-    "pooling_type' = 3": {"pooling_type": 3},
+    r"a reranker \(pooling_type = 4\)": {"pooling_type": 4},
     "'llama.final_logit_softcapping' = 30": {"final_logit_softcapping": 30.0},
     "'llama.rope.dimension_sections' is not": {"rope.dimension_sections": np.array([2, 3, 3])},
     "Hadamard": {"prism.hadamard.version": 1},

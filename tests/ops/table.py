@@ -1,6 +1,7 @@
 """The table of cases that drives the checks of every op."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -165,6 +166,8 @@ CASES = [
          lambda a, b: np.minimum(a, 2) * f.sigmoid(1.702 * np.minimum(a, 2)) * (np.clip(b, -2, 2) + 1), None,
          lambda t, a, b: t.nn.functional.silu(1.702 * a.clamp(max=2)) / 1.702 * (b.clamp(-2, 2) + 1),
          {"limit": 2.0}),
+    Case("gelu_erf", (X,), lambda x: x * (1 + np.vectorize(math.erf)(x / np.sqrt(2))) / 2, None,
+         lambda t, x: t.nn.functional.gelu(x)),
     Case("gelu", (X,), f.gelu, None, lambda t, x: t.nn.functional.gelu(x, approximate="tanh")),
     Case("gelu-as-in-tl", (X,), f.gelu, f.documented_gelu_gradient,
          lambda t, x: t.nn.functional.gelu(x, approximate="tanh"), {"exact_grad": False},

@@ -6,6 +6,7 @@ from typing import Any
 from tljax.llm import data, files, lora
 from tljax.llm.compress.merging import merge
 from tljax.llm.compress.quantize import quantize_file
+from tljax.llm.embedding import embed
 from tljax.llm.evaluation import Comparison, compare, evaluate, loglikelihood, perplexity
 from tljax.llm.files.control_vector import load_control_vector, save_control_vector
 from tljax.llm.files.loading import load
@@ -16,6 +17,7 @@ from tljax.llm.model.attribution import site_gradients
 from tljax.llm.model.cache import Cache
 from tljax.llm.model.config import Config
 from tljax.llm.model.forward import Model
+from tljax.llm.model.pooling import pooled
 from tljax.llm.model.sampling import Sample, sample
 from tljax.llm.model.scoring import log_probs
 from tljax.llm.text import Tokenizer
@@ -32,6 +34,7 @@ __all__ = [
     "Tokenizer",
     "compare",
     "data",
+    "embed",
     "evaluate",
     "files",
     "finetune",
@@ -43,6 +46,7 @@ __all__ = [
     "lora",
     "merge",
     "perplexity",
+    "pooled",
     "quantize_file",
     "sample",
     "save_control_vector",

@@ -28,7 +28,7 @@ from tljax.ops.shapes import (
     unsqueeze,
 )
 from tljax.ops.stochastic import dropout, sample
-from tljax.ops.unary import abs, cos, exp, gelu, log, neg, relu, sigmoid, silu, sin, sqrt, tan, tanh
+from tljax.ops.unary import abs, cos, exp, gelu, gelu_erf, log, neg, relu, sigmoid, silu, sin, sqrt, tan, tanh
 
 __all__ = [
     "abs",
@@ -57,6 +57,7 @@ __all__ = [
     "gated_delta_rule",
     "ge",
     "gelu",
+    "gelu_erf",
     "get",
     "gt",
     "jacfwd",

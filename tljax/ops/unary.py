@@ -161,3 +161,17 @@ def gelu(x: ArrayLike, exact_grad: bool = True) -> Array:
         return 0.5 * (1 + jnp.tanh(x / math.sqrt(2))) + x * jnp.exp(-0.5 * x * x) / math.sqrt(math.pi)
 
     return _gated(as_float(x), gate, true_slope if exact_grad else documented_slope)
+
+
+@op()
+def gelu_erf(x: ArrayLike) -> Array:
+    """`x · Φ(x)` for the normal distribution's `Φ`, which is PyTorch's plain `gelu`, as BERT has it.
+
+    The gradient is `g · (Φ(x) + x · exp(-x²/2)/√(2π))`. Far below 0, -inf included, value and slope are 0.
+    Far above they are x and 1.
+    """
+
+    def gate(x: Array) -> Array:
+        return 0.5 * (1 + jax.lax.erf(x * math.sqrt(0.5)))
+
+    return _gated(as_float(x), gate, lambda x: gate(x) + x * jnp.exp(-0.5 * x * x) / math.sqrt(2 * math.pi))

@@ -17,11 +17,13 @@ def convert(source, folder):
         config["architectures"] = ["Gemma4UnifiedForConditionalGeneration"]
         Path(folder, "config.json").write_text(json.dumps(config))
     converter = conversion.get_model_class(config["architectures"][0])
-    # Every variant has the same tiny byte-level tokenizer.
+    # Every variant but BERT's has the same tiny byte-level tokenizer.
     for kind in (converter, getattr(converter, "Ministral3Model", converter)):
-        kind.set_vocab, kind.get_vocab_base_pre = kind._set_vocab_gpt2, lambda *_: "gpt-2"
+        kind.set_vocab = kind.set_vocab if config["model_type"].endswith("bert") else kind._set_vocab_gpt2
+        kind.get_vocab_base_pre = lambda *_: "gpt-2"
     sys.argv = ["convert", folder, "--outtype", "f32", "--outfile", f"{folder}/converted.gguf"]
     sys.argv += ["--no-mtp"] * config["model_type"].startswith(("qwen3_5", "qwen3_next", "qwen4"))
+    sys.argv += ["--sentence-transformers-dense-modules"]
     runpy.run_path(f"{source}/convert_hf_to_gguf.py", run_name="__main__")
 
 

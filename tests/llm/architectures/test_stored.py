@@ -14,7 +14,8 @@ from tljax.llm.files.summary import describe
 
 
 def test_every_architecture_has_variants():
-    assert {name.split()[0] for name in ROWS} == FAMILIES.keys()
+    """The encoders predict no tokens, and have their tests in tests/llm/embedding."""
+    assert {name.split()[0] for name in ROWS} == FAMILIES.keys() - {"bert", "nomic-bert", "gemma-embedding"}
 
 
 @pytest.mark.parametrize("name", ROWS)

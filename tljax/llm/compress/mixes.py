@@ -93,7 +93,7 @@ _ROLES = {
     "ffn_down_exps": "ffn_down",
     "ffn_down_shexp": "ffn_down",
 }
-_ALWAYS_F32 = ("ffn_gate_inp", "ssm_conv1d", "indexer")
+_ALWAYS_F32 = ("position_embd", "token_types", "ffn_gate_inp", "ssm_conv1d", "indexer")
 # With exactly eight experts, as Mixtral has, attention is so small a share that it gets more bits.
 _BESIDE_EIGHT_EXPERTS = ("Q2_K", "Q3_K_S", "Q3_K_M", "Q4_K_S", "Q4_K_M", "IQ4_NL", "IQ4_XS")
 # For rows that are no multiple of 256 values.
@@ -128,7 +128,7 @@ def with_imatrix(mix: Mix) -> Mix:
 
 
 def is_quantizable(tensor: Tensor) -> bool:
-    """Vectors, biases, routers, indexers and convolutions are always F32."""
+    """Vectors, biases, routers, indexers, convolutions and BERT's small tables are always F32."""
     is_matrix = math.prod(tensor.shape[:-1]) > 1 and not tensor.name.endswith(".bias")
     return is_matrix and _role(tensor.name) not in _ALWAYS_F32
 

@@ -68,6 +68,7 @@ class Family:
     architecture: ClassVar[str] = ""  # its general.architecture
     other_names: ClassVar[tuple[str, ...]] = ()  # that other converters give it, for `standardized`
     rope_interleaved: ClassVar[bool] = False  # as in `Config`
+    norm_eps_key: ClassVar[str] = "attention.layer_norm_rms_epsilon"
     reads_yarn_keys: ClassVar[bool] = False  # llama.cpp applies YaRN's betas and log multiplier
     fuses_experts: ClassVar[bool] = False  # llama.cpp reads ffn_gate_up_exps, so it is not split
 
@@ -100,6 +101,7 @@ class Family:
     rope_keys: ClassVar[tuple[str, ...]] = ()  # that its rope settings may have, beyond the usual
     partial_rope: ClassVar[bool] = False
     quant_methods: ClassVar[tuple[str, ...]] = ()  # of a quantization_config, whose tensors it can read
+    layer_list: ClassVar[str] = "layers"  # the module that holds the layers
     # transformers' modules, within a layer or the model, and their stems in the GGUF.
     modules: ClassVar[dict[str, str]] = {
         "embed_tokens": "token_embd",
@@ -127,8 +129,12 @@ class Family:
     tensor_names: ClassVar[dict[str, str]] = {}
     fused_modules: ClassVar[tuple[str, ...]] = ("ffn_gate_up_exps",)  # the fusions that transformers has
 
+    def interpreted(self, config: ModelFile) -> tuple[ModelFile, "Family"]:
+        """config.json with its settings under their usual names, and the family that they call for."""
+        return config, self
+
     def write_keys(self, config: ModelFile, rope: RopeSettings) -> Written:
-        """What `read_keys` reads, from config.json."""
+        """What `read_keys` reads, from config.json. None removes one of the usual keys."""
         return {}
 
     def regrouped(self, tensors: list[Tensor], config: ModelFile) -> tuple[list[Tensor], Written]:
@@ -160,7 +166,9 @@ class Family:
     def config(self, keys: Keys) -> Config:
         file = keys.file
         origin = Origin(file.origin(), file.setting(HAS_TOWER, bool) if HAS_TOWER in file.metadata else None)
-        config = gguf_keys.sizes(keys, family=self, rope_interleaved=self.rope_interleaved, origin=origin)
+        config = gguf_keys.sizes(
+            keys, self.norm_eps_key, family=self, rope_interleaved=self.rope_interleaved, origin=origin
+        )
         config = replace(config, **gguf_keys.rope_scaling(keys, config, self.reads_yarn_keys))
         config = replace(config, **self.read_keys(keys, config))
         gguf_keys.check_heads(keys, config)
@@ -176,6 +184,7 @@ class Family:
         if rope.share != 1 and not self.partial_rope:
             raise ValueError(f"{config.path}: partial_rotary_factor = {rope.share} is not supported")
         keys = checkpoint_config.sizes(config, rope) | self.write_keys(config, rope)
+        keys = {key: value for key, value in keys.items() if value is not None}
         factors = rope.tensors(checkpoint_config.checked_head_dim(config, keys["attention.key_length"]))
         # Rounded as a GGUF would store them, so that a checkpoint and its GGUF give one Config.
         keys |= {key: float(np.float32(value)) for key, value in keys.items() if isinstance(value, float)}
@@ -183,7 +192,7 @@ class Family:
 
     def gguf_name(self, name: str) -> str | None:
         """For a tensor of the language model, such as layers.0.mlp.up_proj.weight."""
-        match = re.fullmatch(r"layers\.(\d+)\.(.+)", name)
+        match = re.fullmatch(rf"{re.escape(self.layer_list)}\.(\d+)\.(.+)", name)
         prefix, own = (f"blk.{match[1]}.", match[2]) if match else ("", name)
         module, _, suffix = own.rpartition(".") if own.endswith((".weight", ".bias")) else (own, "", "weight")
         found = self.tensor_names.get(own) or (module in self.modules and f"{self.modules[module]}.{suffix}")

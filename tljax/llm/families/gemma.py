@@ -1,4 +1,4 @@
-"""Gemma 2 to 4: sliding windows in most layers, a norm after each half of a layer, and GELU."""
+"""Gemma 2 to 4 and EmbeddingGemma: sliding windows in most layers, a norm after each half of one, GELU."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,6 +14,7 @@ from tljax.llm.families.family import Family, mapped
 from tljax.llm.families.gguf_keys import Changes, Keys
 from tljax.llm.files.model_file import HAS_TOWER, ModelFile, Tensor, shown
 from tljax.llm.model.attention import Attention
+from tljax.llm.model.bidirectional import Bidirectional
 from tljax.llm.model.block import Block, FeedForward, Slot, Slots, matrices, norms
 from tljax.llm.model.config import Config
 from tljax.llm.model.context import Context, Fusions
@@ -143,6 +144,11 @@ class Gemma3(LaterGemma):
         scale = np.float32((_query_size(model, 62) / own) ** 0.5 if stem == "attn_q_norm" else 1)
         return mapped(tensor, lambda w: (w + 1) * scale) if stem.endswith("norm") else tensor
 
+    def interpreted(self, config: ModelFile) -> tuple[ModelFile, Family]:
+        return config, EmbeddingGemma() if config.metadata.get(
+            "use_bidirectional_attention"
+        ) is True else self
+
     def has_tower(self, config: Config) -> bool:
         stated = config.origin.has_vision_tower
         return config.layers in _LARGER_GEMMA3_LAYERS if stated is None else stated
@@ -173,6 +179,61 @@ class Gemma3(LaterGemma):
             if isinstance(metadata.get(key), list | np.ndarray) and "token_embd.weight" in tensors:
                 metadata[key] = metadata[key][: tensors["token_embd.weight"].shape[0]]
         return ModelFile(file.path, metadata, tensors)
+
+
+@dataclass(frozen=True)
+class EmbeddingGemma(Gemma3):
+    """Gemma 3 as an encoder. Most files have two linear maps that follow the pooling."""
+
+    projection_width: int = 0  # between those maps
+
+    architecture = "gemma-embedding"
+    model_types = {}
+    supported = {**Gemma3.supported, "use_bidirectional_attention": (True,)}
+
+    def attention(self, config: Config, index: int) -> Attention:
+        """The window's size counts both sides."""
+        causal = super().attention(config, index)
+        return Bidirectional.of(replace(causal, window=causal.window and causal.window // 2 + 1))
+
+    def ends(self, config: Config) -> Ends:
+        return Projecting(config.vocab_size, config.width, config.embedding_scale, self.projection_width)
+
+    def read_keys(self, keys: Keys, config: Config) -> Changes:
+        changes, first = super().read_keys(keys, config), keys.file.tensors.get("dense_2.weight")
+        between = first.shape[0] if first else 0
+        sizes = {
+            "2_feat_in": config.width,
+            "2_feat_out": between,
+            "3_feat_in": between,
+            "3_feat_out": config.width,
+        }
+        for name, size in sizes.items():
+            if (stated := keys.optional(f"dense_{name}", int)) not in (0, size):
+                raise keys.invalid(f"dense_{name}", f"is {stated}, but the tensors imply {size}")
+        window = changes["window"] and changes["window"]._replace(
+            size=keys.get("attention.sliding_window", int)
+        )
+        own = {"family": replace(self, projection_width=between), "window": window}
+        return changes | own | gguf_keys.encoder(keys)
+
+    def has_tower(self, config: Config) -> bool:
+        return False
+
+    def standardized(self, file: ModelFile) -> ModelFile:
+        return file
+
+
+@dataclass(frozen=True)
+class Projecting(Ends):
+    """It has the two maps that `pooled` applies."""
+
+    between: int = 0
+
+    def slots(self) -> Slots:
+        maps = matrices(dense_2=(self.between, self.width), dense_3=(self.width, self.between))
+        own = {name: slot._replace(adaptable=False) for name, slot in maps.items()}
+        return super().slots() | (own if self.between else {})
 
 
 def _query_size(config: Config, layers_of_27b: int) -> int:

@@ -16,6 +16,8 @@ from tljax.llm.model.rope import Yarn, yarn_magnitude
 Number = TypeVar("Number", int, float)
 Changes = dict[str, Any]  # new values for fields of the Config
 
+POOLING_TYPES = {"mean": 1, "cls": 2, "last": 3}
+_RANK = 4
 # Settings that cannot change the result of a model that passes the other checks.
 _WITHOUT_EFFECT = {
     "attention.layer_norm_epsilon",
@@ -33,7 +35,6 @@ _FIXED = {
     "expert_group_used_count": 0,
     "expert_gating_func": 1,  # softmax
     "norm_top_k_prob": True,  # Ollama's
-    "pooling_type": 0,
     "attention.causal": True,
     "attention.clamp_kqv": 0,
     "attention.max_alibi_bias": 0,
@@ -116,7 +117,7 @@ class Keys:
             raise self.refuse("a model with Hadamard-rotated weights")
 
 
-def sizes(keys: Keys, **given: Any) -> Config:
+def sizes(keys: Keys, eps_key: str, **given: Any) -> Config:
     """What every family has."""
     file = keys.file
     embedding = file.tensors.get("token_embd.weight")
@@ -142,13 +143,28 @@ def sizes(keys: Keys, **given: Any) -> Config:
         kv_heads=max(kv_heads),
         head_dim=head_dim,
         context_length=keys.positive("context_length", int),
-        norm_eps=keys.positive("attention.layer_norm_rms_epsilon", float),
+        norm_eps=keys.positive(eps_key, float),
+        pooling=_pooling(keys),
         rope_base=keys.positive("rope.freq_base", float, 10000.0),
         rope_dims=None if rope_dims == head_dim else rope_dims,
         layer_kv_heads=kv_heads if len(set(kv_heads)) > 1 else None,
         layer_ffn_widths=ffn_widths if len(set(ffn_widths)) > 1 else None,
         **given,
     )
+
+
+def _pooling(keys: Keys) -> str | None:
+    names = {0: None} | {number: name for name, number in POOLING_TYPES.items()}
+    if (number := keys.get("pooling_type", int, 0)) not in names:
+        what = "a reranker (pooling_type = 4)" if number == _RANK else f"pooling_type = {number}"
+        raise keys.refuse(what, "mean, CLS and last-token pooling are")
+    return names[number]
+
+
+def encoder(keys: Keys) -> Changes:
+    if keys.get("attention.causal", bool, False):
+        raise keys.refuse(f"{keys.architecture} with attention.causal = True")
+    return {"causal": False}
 
 
 def check_heads(keys: Keys, config: Config) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from tljax._extras import require
 from tljax.llm.files.disk import read_json
 from tljax.llm.files.pretrained.folder import check_checkpoint
+from tljax.llm.files.pretrained.modules import MODULE_SETTINGS, MODULES, module_files
 from tljax.llm.files.pretrained.safetensors import INDEX, SINGLE, weight_files
 from tljax.llm.files.pretrained.tokenizer import NAMED_TEMPLATES, VOCABULARIES
 from tljax.llm.files.reader import SHARD_NAME, shard_names
@@ -32,6 +33,7 @@ _SMALL_FILES = (
     "merges.txt",
     "chat_template.jinja",
     INDEX,
+    MODULES,
 )
 _NO_SUCH_MODEL = (
     FileNotFoundError,
@@ -63,8 +65,9 @@ def fetch(name: str) -> Path:
     except FileNotFoundError:
         snapshot, cached = Path(), set()
     # The cache also notes the files that a repository does not have.
-    unknown = [name for name in _SMALL_FILES if hub.try_to_load_from_cache(repo, name) is None]
-    has_weights = not tag and "config.json" in cached and cached.issuperset(weight_files(snapshot))
+    small = (*_SMALL_FILES, *MODULE_SETTINGS * (MODULES in cached))
+    unknown = [name for name in small if hub.try_to_load_from_cache(repo, name) is None]
+    has_weights = not tag and "config.json" in cached and cached.issuperset(_needed(snapshot))
     if has_weights and not unknown:
         return snapshot
     whole = [first for first in _ggufs(cached, tag) if cached.issuperset(shard_names(first))]
@@ -93,13 +96,21 @@ def fetch(name: str) -> Path:
 
 def _download_checkpoint(repo: str, names: Collection[str]) -> Path:
     templates = [name for name in names if name.startswith(f"{NAMED_TEMPLATES}/")]
-    folder = _download(repo, [name for name in _SMALL_FILES if name in names] + templates).parent
-    for absent in (name for name in _SMALL_FILES if name not in names):
+    small = (*_SMALL_FILES, *MODULE_SETTINGS * (MODULES in names))
+    folder = _download(repo, [name for name in small if name in names] + templates).parent
+    for absent in (name for name in small if name not in names):
         with suppress(OSError):  # Asking makes the cache note that there is no such file.
             _download(repo, [absent])
+    if settings := [name for name in module_files(folder) if name.endswith(".json")]:
+        _download(repo, settings)
     check_checkpoint(folder)
-    _download(repo, weight_files(folder))
+    _download(repo, _needed(folder))
     return folder
+
+
+def _needed(folder: Path) -> list[str]:
+    """The files that the small ones name."""
+    return module_files(folder) + weight_files(folder)
 
 
 def _ggufs(names: Collection[str], tag: str = "") -> list[str]:

@@ -70,6 +70,7 @@ def write_peft(
     layout = PeftLayout(config, targets)
     has_tower = FAMILIES[config.architecture].has_tower(config) if multimodal is None else multimodal
     prefix = "model.language_model." if has_tower else "model."
+    prefix = prefix.removeprefix("model.") if config.embeds else prefix  # It is loaded without a head.
     updates = layout.exported(adapter)
     arrays: dict[str, np.ndarray] = {}
     modules, parameters, ranks, alphas = [], [], {}, {}
@@ -94,7 +95,7 @@ def write_peft(
     rank, alpha = (statistics.mode(values.values()) for values in (ranks, alphas))
     settings = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": "FEATURE_EXTRACTION" if config.embeds else "CAUSAL_LM",
         "base_model_name_or_path": config.origin.name or None,
         "r": rank,
         "lora_alpha": alpha,

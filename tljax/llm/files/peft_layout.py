@@ -56,7 +56,7 @@ class PeftLayout:
         if not name.startswith("blk."):
             return "lm_head" if name == "output" else prefix + self._family.module_of(name)
         _, layer, stem = name.split(".", 2)
-        return f"{prefix}layers.{layer}.{self._family.module_of(stem)}"
+        return f"{prefix}{self._family.layer_list}.{layer}.{self._family.module_of(stem)}"
 
     def _fusion(self, name: str) -> dict[str, int]:
         if not name.startswith("blk."):

@@ -120,6 +120,11 @@ class Config:
     origin: Origin = field(default=Origin(), compare=False, repr=False)
     family: Layers = field(kw_only=True, repr=False)
 
+    @property
+    def embeds(self) -> bool:
+        """Whether the model is made to embed texts."""
+        return self.pooling is not None or not self.causal
+
     @functools.cached_property
     def blocks(self) -> tuple[Block, ...]:
         """What each layer is made of."""

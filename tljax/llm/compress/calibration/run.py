@@ -152,6 +152,11 @@ def _draft(file: ModelFile, config: Config, spool: Spool) -> ModelFile:
 def calibrating(
     file: ModelFile, config: Config, request: Request, out: Path, progress: bool, with_costs: bool = False
 ) -> Iterator[Calibration]:
+    if not config.causal:
+        raise ValueError(
+            f"`calibrate` and `size` go by a model's predictions of tokens, and {config.architecture} is an "
+            "encoder, which makes none: give a `type` alone"
+        )
     total = (
         sum(_SHARES.values())
         - _SHARES["sampling"] * (request.data is not None)

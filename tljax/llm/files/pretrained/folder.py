@@ -13,6 +13,7 @@ from tljax.llm.families.family import Family
 from tljax.llm.families.gguf_keys import Keys
 from tljax.llm.files.disk import read_json
 from tljax.llm.files.model_file import HAS_TOWER, OWN_YARN_BETAS, REPOSITORY, ModelFile, Tensor, shown
+from tljax.llm.files.pretrained.modules import module_metadata, module_tensors
 from tljax.llm.files.pretrained.safetensors import read_weights
 from tljax.llm.files.pretrained.tokenizer import generation_metadata, tokenizer_metadata
 
@@ -21,15 +22,17 @@ _FILE_TYPES = {"F32": 0, "F16": 1, "BF16": 32}
 _SKIPPED = re.compile(
     r"(model\.)?(visual|vision_tower|vision_embedder|audio_tower|multi_modal_projector|embed_vision|embed_audio|mtp)"
     r"\..*|.*\.rotary_emb\.inv_freq"
+    r"|((nomic_)?bert\.)?(pooler\..*|embeddings\.position_ids)|cls\.(predictions|seq_relationship)\..*"
 )
-_PREFIX = re.compile(r"(model\.|language_model\.)*")
+_PREFIX = re.compile(r"(model\.|language_model\.|(nomic_)?bert\.)*")
 
 
 def check_checkpoint(folder: Path) -> None:
     """Refuse what the small files show to be unsupported, so that no weights are downloaded in vain."""
     config, family = read_config_json(folder / "config.json")
     family.gguf_settings(config)
-    tokenizer_metadata(folder, config.metadata, config.setting("vocab_size", int))
+    tokenizer = tokenizer_metadata(folder, config.metadata, config.setting("vocab_size", int))
+    module_metadata(folder, family.architecture, tokenizer)
 
 
 def read_checkpoint(folder: Path) -> ModelFile:
@@ -61,17 +64,21 @@ def read_checkpoint(folder: Path) -> ModelFile:
         raise ValueError(
             f"{folder} has no model.embed_tokens.weight with the {vocab_size} rows of its vocab_size"
         )
-    if "output.weight" not in file.tensors and not config.setting("tie_word_embeddings", bool, False):
-        raise ValueError(f"{folder} has no lm_head.weight, and its config.json does not tie the embeddings")
+    tokenizer = tokenizer_metadata(folder, config.metadata, vocab_size, metadata["general.name"])
+    file.metadata.update(module_metadata(folder, architecture, tokenizer))
+    file.tensors.update({tensor.name: tensor for tensor in module_tensors(folder)})
     weights = list(file.tensors.values())
     file.tensors.update({name: Tensor.from_array(name, values) for name, values in factors.items()})
     model = family.config(Keys(file))
+    has_head = "output.weight" in file.tensors or config.setting("tie_word_embeddings", bool, False)
+    if not has_head and not model.embeds:
+        raise ValueError(f"{folder} has no lm_head.weight, and its config.json does not tie the embeddings")
     try:
         file.tensors.update({tensor.name: family.converted(tensor, model, config) for tensor in weights})
     except ValueError as error:
         raise ValueError(f"{folder}: {error}") from None
     file.metadata["general.file_type"] = _FILE_TYPES[embedding.type]
-    file.metadata.update(tokenizer_metadata(folder, config.metadata, vocab_size, metadata["general.name"]))
+    file.metadata.update(tokenizer)
     file.metadata.update(generation_metadata(folder))
     return file
 
@@ -111,7 +118,7 @@ def read_config_json(path: Path) -> tuple[ModelFile, Family]:
     # transformers 5 goes by the outer setting, and 4 by the inner.
     if outer.get("tie_word_embeddings") is True:
         values["tie_word_embeddings"] = True
-    return ModelFile(path, {**defaults, **values}, {}), family
+    return family.interpreted(ModelFile(path, {**defaults, **values}, {}))
 
 
 def _given(values: dict[str, Any]) -> dict[str, Any]:
