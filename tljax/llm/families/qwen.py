@@ -1,6 +1,7 @@
 """Qwen 2 to 3.5. Qwen 3 norms its queries and keys, and Next and 3.5 are mostly Gated DeltaNet."""
 
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -108,7 +109,7 @@ class Qwen3VL(Qwen3):
 
     architecture = "qwen3vl"
     model_types = {"qwen3_vl_text": {"head_dim": 128, "rope_theta": 5e5}}
-    rope_keys = ("mrope_section", "mrope_interleaved")
+    rope_keys: ClassVar[tuple[str, ...]] = ("mrope_section", "mrope_interleaved")
 
     def has_tower(self, config: Config) -> bool:
         return config.origin.has_vision_tower is not False

@@ -73,6 +73,11 @@ def _add(direction: Array, x: Array) -> Array:
 
 
 def _check(vectors: Mapping[int, np.ndarray], config: Config) -> None:
+    if config.ends.stream_width != config.width:
+        raise ValueError(
+            f"llama.cpp applies no control vector to a {config.architecture} model, which has several "
+            'residual streams: steer it with a hook on "blk.N.out"'
+        )
     for layer, vector in vectors.items():
         if not 0 < layer < config.layers:
             raise ValueError(f"a direction's layer must be from 1 to {config.layers - 1}, got {layer}")

@@ -89,3 +89,24 @@ class Span:
 
     def part(self, start: int, nbytes: int) -> "Span":
         return replace(self, offset=self.offset + start, nbytes=nbytes)
+
+
+@dataclass(frozen=True)
+class Joined:
+    """Spans that are read as one."""
+
+    spans: tuple[Span, ...]
+
+    def __call__(self) -> np.ndarray:
+        data, start = np.empty(sum(span.nbytes for span in self.spans), np.uint8), 0
+        for span in self.spans:
+            data[start : (start := start + span.nbytes)] = span()
+        return data
+
+    def part(self, start: int, nbytes: int) -> "Joined":
+        parts = []
+        for span in self.spans:
+            first, end = max(start, 0), min(start + nbytes, span.nbytes)
+            parts += [span.part(first, end - first)] if first < end else []
+            start -= span.nbytes
+        return Joined(tuple(parts))

@@ -42,10 +42,14 @@ def state_types(
     return tuple(block.mixer.state_types(batch_shape, capacity, dtype) for block in config.blocks)
 
 
-def state_spec(mixer: Mixer, mesh: Any, batch_shape: tuple[int, ...], cached: bool = True) -> jax.P:
+def state_spec(mixer: Mixer, mesh: Any, batch_shape: tuple[int, ...], cached: bool = True) -> Any:
     """How a layer's state is split. Without a cache, keys and values have their tokens before their heads."""
-    heads = [*[None] * (not cached), TENSOR] if is_shared_out(mesh, mixer.kv_heads) else []
-    return jax.P(*batch_spec(mesh, batch_shape), *heads)
+
+    def spec(axis: int) -> jax.P:
+        heads = [*[None] * axis, TENSOR] if axis >= 0 and is_shared_out(mesh, mixer.kv_heads) else []
+        return jax.P(*batch_spec(mesh, batch_shape), *heads)
+
+    return jax.tree.map(spec, mixer.head_axes if cached else 1)
 
 
 def empty_cache(

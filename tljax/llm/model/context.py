@@ -57,7 +57,7 @@ class Context:
 
     rotation: Rotation | None = None
     shared: Any = None  # the keys and values of an earlier layer, for one that has none of its own
-    embedding: Array | None = None  # the tokens' embeddings for this layer alone
+    embedding: Any = None  # the tokens' embeddings for this layer alone
 
     def __post_init__(self) -> None:
         self.seen: dict[str, Array] = {}

@@ -1,6 +1,8 @@
 """What lies outside the layers: the embedding before them, and the final norm and the head after them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from jax import Array
 
@@ -28,9 +30,13 @@ class Ends:
         x = ctx.look_up(ids, "token_embd")
         return x if self.embedding_scale == 1 else x * self.embedding_scale
 
-    def layer_embeddings(self, ctx: Context, x: Array, ids: Array) -> tuple[Array, ...]:
-        """Each layer's `ctx.embedding`, from the first layer's input and its ids."""
+    def layer_embeddings(self, ctx: Context, x: Array, ids: Array) -> tuple[Any, ...]:
+        """Each layer's `ctx.embedding`, from the first layer's input, its ids and what is `remembered`."""
         raise NotImplementedError
+
+    def remembered(self, states: Sequence[Any]) -> tuple[Array, ...]:
+        """What else `layer_embeddings` takes where there is a cache, from the layers' states."""
+        return ()
 
     def final_norm(self, ctx: Context, x: Array) -> Array:
         """The features that the head reads, from the last layer's output."""

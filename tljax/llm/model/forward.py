@@ -117,7 +117,8 @@ def embed_and_place(
                 "hidden_states"
             )
         first = outer.site("embed", by_rows(_embedded, model, tokens.ndim - 1, tokens)) if start else first
-        own_embeddings = by_rows(_layer_embeddings, without_layers(model), tokens.ndim - 1, first, tokens)
+        given = first, tokens, *(config.ends.remembered(cache.layers) if cache else ())
+        own_embeddings = by_rows(_layer_embeddings, without_layers(model), tokens.ndim - 1, *given)
 
     updates, hooks, wanted = by_layer(model.updates), by_layer(model.hooks), by_layer(dict.fromkeys(recorded))
     additions = by_layer(added)
@@ -168,8 +169,8 @@ def _embedded(model: "Model", ids: Array) -> Array:
 
 
 @jax.jit
-def _layer_embeddings(model: "Model", x: Array, tokens: Array) -> tuple[Array, ...]:
-    return model.config.ends.layer_embeddings(_outer(model), x, tokens)
+def _layer_embeddings(model: "Model", *given: Array) -> tuple[Any, ...]:
+    return model.config.ends.layer_embeddings(_outer(model), *given)
 
 
 def run_layers(

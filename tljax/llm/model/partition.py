@@ -60,7 +60,8 @@ def _on_devices(layer: Layer, block: Block, remat: bool, ctx: Context, x: Array,
     rows = batch_spec(ctx.mesh, x.shape[:-2])
     by_state = state_spec(block.mixer, ctx.mesh, x.shape[:-2], cached=ctx.capacity is not None)
     by_rotation = rows if ctx.rotation and ctx.rotation[0].ndim == x.ndim else jax.P()
-    others: Any = {"updates": jax.P(), "shared": by_state, "rotation": by_rotation}
+    by_source = None if ctx.shared is None else by_state
+    others: Any = {"updates": jax.P(), "shared": by_source, "rotation": by_rotation}
     specs = replace(jax.tree.map(lambda _: rows, ctx), weights=specs_of(ctx.weights), **others)
     run = functools.partial(layer, block, remat=remat)
     return locally(run, ctx.mesh, (specs, rows, by_state), (rows, by_state, rows), ctx, x, state)

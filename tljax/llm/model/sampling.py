@@ -136,7 +136,7 @@ def sample(
     It works under `jit` and `vmap`, where `max_tokens`, `top_k` and `n` must be static. `temp=0` is greedy.
     For gradients, give the tokens to `log_probs`.
     """
-    inputs = checked_inputs(prompts, model.config.width)
+    inputs = checked_inputs(prompts, model.config.ends.stream_width)
     real = real_tokens(inputs)
     shape, counts = real.shape, real.sum(-1) if isinstance(real, np.ndarray) else None
     if operator.index(max_tokens) < 0:
