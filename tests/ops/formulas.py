@@ -128,3 +128,13 @@ def gated_delta_rule(q, k, v, log_decay, beta, state):
         state = state + beta[t, :, None, None] * k[t, :, :, None] * error[:, None]
         total = total + (q[t, :, :, None] * state).sum(1)
     return state + total[:, None]
+
+
+def selective_scan(x, dt, a, b, c, state):
+    """In the same way."""
+    total, group = 0, [head * b.shape[1] // len(a) for head in range(len(a))]
+    for t in range(len(x)):
+        write = dt[t, :, None, None] * b[t][group][:, :, None] * x[t][:, None]
+        state = state * np.e ** (dt[t] * a)[:, None, None] + write
+        total = total + (c[t][group][:, :, None] * state).sum(1)
+    return state + total[:, None]

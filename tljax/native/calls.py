@@ -20,6 +20,13 @@ def delta_rule(q: Array, k: Array, v: Array, log_decay: Array, beta: Array, stat
     return call(q, k, v, log_decay, beta, state)
 
 
+def selective_scan(
+    x: Array, dt: Array, log_decay: Array, b: Array, c: Array, state: Array
+) -> Sequence[Array]:
+    call = jax.ffi.ffi_call("tljax_selective_scan", like(x, state), input_output_aliases={5: 1})
+    return call(x, dt, log_decay, b, c, state)
+
+
 def causal_conv1d(x: Array, weight: Array, history: Array) -> Sequence[Array]:
     return jax.ffi.ffi_call("tljax_causal_conv1d", like(x))(x, weight, history)
 

@@ -27,6 +27,7 @@ _HANDLERS = (
     "attention_backward",
     "causal_conv1d",
     "delta_rule",
+    "selective_scan",
     "unit_rows",
     "row_dots",
     "add_low_rank",

@@ -18,7 +18,7 @@ from tljax.ops._sharding import Spec, merged, sharded, spec_of
 # Tokens whose effects on one another are found at once. The backward pass keeps a state for each chunk.
 CHUNK = 64
 # A state that decays by this is gone in float32. The floor keeps sums of such terms finite and precise.
-_LEAST_LOG_DECAY = -104
+LEAST_LOG_DECAY = -104
 
 _dot = functools.partial(jnp.matmul, precision="highest")
 
@@ -89,7 +89,7 @@ class _Chunk(NamedTuple):
 
     @classmethod
     def of(cls, k: Array, v: Array, log_decay: Array, beta: Array, state: Array) -> "_Chunk":
-        total = jnp.cumsum(jnp.maximum(log_decay, _LEAST_LOG_DECAY), -2)
+        total = jnp.cumsum(jnp.maximum(log_decay, LEAST_LOG_DECAY), -2)
         between = jnp.tril(jnp.exp(jnp.tril(total - total.mT)))
         kept, overlaps, recalled = jnp.exp(total), jnp.tril(_dot(k, k.mT) * between, -1), _dot(k, state)
         inverse = _inverse(beta * overlaps)
