@@ -24,6 +24,7 @@ from tljax import llm
 from tljax.cli import finetune, main, shared
 from tljax.llm.lora import run as training
 from tljax.llm.lora.checkpoint import read_checkpoint
+from tljax.llm.lora.trainer import Trainer
 
 COMMAND = ["finetune", "model.gguf", "data.jsonl", "-o", "a.gguf", *FLAGS]
 
@@ -81,12 +82,12 @@ def test_a_signal_sent_twice_keeps_the_step_that_it_came_in(tmp_path, monkeypatc
     """`timeout` signals the child, and then its group."""
     steps = itertools.count(1)
 
-    def signalled(*arguments, gradient=training.Trainer.gradient):
+    def signalled(*arguments, gradient=Trainer.gradient):
         for _ in range(2 * (next(steps) == 3)):
             signal.raise_signal(number)
         return gradient(*arguments)
 
-    monkeypatch.setattr(training.Trainer, "gradient", signalled)
+    monkeypatch.setattr(Trainer, "gradient", signalled)
     earlier = signal.signal(signal.SIGHUP, lambda *_: None)  # The tests themselves may run under nohup.
     request.addfinalizer(lambda: signal.signal(signal.SIGHUP, earlier))
     handler = signal.getsignal(signal.SIGINT)
@@ -98,14 +99,14 @@ def test_a_signal_sent_twice_keeps_the_step_that_it_came_in(tmp_path, monkeypatc
 def test_a_second_ctrl_c_abandons_only_the_step_in_progress(tmp_path, monkeypatch):
     steps = itertools.count(1)
 
-    def pressed(*arguments, gradient=training.Trainer.gradient):
+    def pressed(*arguments, gradient=Trainer.gradient):
         if next(steps) == 3:
             signal.raise_signal(signal.SIGINT)
             time.sleep(0.6)
             signal.raise_signal(signal.SIGINT)
         return gradient(*arguments)
 
-    monkeypatch.setattr(training.Trainer, "gradient", pressed)
+    monkeypatch.setattr(Trainer, "gradient", pressed)
     assert main(COMMAND) == 130 and read_checkpoint(tmp_path / "a.checkpoint").step == 2
 
 
@@ -133,7 +134,7 @@ def test_running_out_of_memory_is_one_line(monkeypatch, capsys):
     def exhausted(*_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
 
-    monkeypatch.setattr(training.Trainer, "evaluate", exhausted)
+    monkeypatch.setattr(Trainer, "evaluate", exhausted)
     assert main(COMMAND) == 1
     assert "lower --batch-size" in capsys.readouterr().err.splitlines()[-1]
 

@@ -1,10 +1,13 @@
-"""Measure the loss on a data set, and how many answers or choices are right."""
+"""Measure the loss and accuracy on a data set, or an embedding model's recall."""
 
 import argparse
 import contextlib
 import json
 import math
 import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -19,7 +22,9 @@ from tljax.cli.shared import (
     with_flags,
 )
 from tljax.llm import data
-from tljax.llm.evaluation.records import UNSCORED, Evaluation, answer_each
+from tljax.llm.data.passages import Matches
+from tljax.llm.evaluation.records import UNSCORED, Answer, Evaluation, answer_each, read_for
+from tljax.llm.evaluation.retrieval import retrieve
 from tljax.llm.files.outputs import check_output, replacing
 
 
@@ -28,6 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_data_options(parser)
     add("-o", "--output", type=expanded, metavar="ANSWERS.jsonl", help="each example's answer and loss")
     add("--max-length", type=at_least(2), metavar="N", help="truncate records to N tokens (keep them whole)")
+    add("--query-prefix", metavar="TEXT", help="goes before each query, for an embedding model")
+    add("--passage-prefix", metavar="TEXT", help="goes before each passage, for an embedding model")
     add_model_options(parser)
 
 
@@ -37,26 +44,36 @@ def run(args: argparse.Namespace) -> None:
     output = None if jax.process_index() else args.output
     if output:
         check_output(output, "answers", [args.data, *opened.inputs])
-    tokenizer, context = opened.tokenizer, opened.config.context_length
+    prefixes = {"query_prefix": args.query_prefix, "passage_prefix": args.passage_prefix}
+    how = args.max_length, args.columns, args.encoding, prefixes
     with warnings.catch_warnings(action="ignore", category=data.DataWarning):  # The summary says it all.
-        examples = data.read(
-            args.data,
-            tokenizer,
-            args.max_length,
-            args.columns,
-            context=context,
-            encoding=args.encoding,
-            choices=True,
-        )
+        examples = read_for(opened.config, opened.tokenizer, args.data, *how)
     say(with_flags(examples.summary()))
-    answers = []
+    if isinstance(examples, Matches):
+        retrieval = retrieve(opened.load(), examples)
+        _written(retrieval.answers, output)
+        print(f"mean reciprocal rank: {retrieval.mrr:.4f}")
+        for cut, share in reversed(retrieval.recall.items()):
+            print(f"recall at {cut}: {share:.4f}")
+    else:
+        each = answer_each(opened.load(), opened.tokenizer, examples)
+        with require("tqdm").tqdm(each, total=len(examples), unit="example", leave=False) as shown:
+            answers = _written(shown, output)
+        _report(examples, answers)
+
+
+def _written(answers: Iterable[Any], output: Path | None) -> list[Any]:
+    kept = []
     with replacing(output) if output else contextlib.nullcontext() as stream:
-        each = answer_each(opened.load(), tokenizer, examples)
-        for answer in require("tqdm").tqdm(each, total=len(examples), unit="example", leave=False):
-            answers.append(answer)
+        for answer in answers:
+            kept.append(answer)
             if stream:
                 fields = {key: value for key, value in answer._asdict().items() if value is not None}
                 stream.write(json.dumps(fields, ensure_ascii=False).encode() + b"\n")
+    return kept
+
+
+def _report(examples: data.Examples, answers: list[Answer]) -> None:
     result = Evaluation.of(examples, answers)
     print(f"loss: {result.loss:.4f}")
     if result.preferred is not None:

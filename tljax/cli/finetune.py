@@ -19,8 +19,10 @@ import jax
 from tljax.cli.cluster import add_device_options, check_cluster, join_cluster
 from tljax.cli.shared import add_data_options, at_least, expanded, say, with_flags
 from tljax.llm import Tokenizer, data
+from tljax.llm.data.passages import Match, Text
 from tljax.llm.files import open_model
 from tljax.llm.files.loading import read_config
+from tljax.llm.lora.objective import objective_for
 from tljax.llm.lora.options import Options
 from tljax.llm.lora.run import Run
 
@@ -85,26 +87,33 @@ def _show(model: str, paths: list[Path], options: Options) -> None:
         path.stat()  # A misspelt name should not wait for a download.
     file = open_model(model)
     tokenizer = Tokenizer.from_file(file)
-    context, encoding = read_config(file).context_length, options.encoding
+    objective = objective_for(read_config(file), tokenizer)
     with warnings.catch_warnings(action="ignore", category=data.DataWarning):  # The summary says it all.
-        datasets = [
-            data.read(
-                path, tokenizer, options.max_length, options.columns, context=context, encoding=encoding
-            )
-            for path in paths
-        ]
+        datasets = [objective.read(path, options.max_length, options) for path in paths]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack the data's characters.
     for dataset in datasets:
         print(with_flags(dataset.summary()))
-    print("Learned tokens are between [[ and ]].")
+    if isinstance(datasets[0], data.Examples):
+        print("Learned tokens are between [[ and ]].")
     for number, item in enumerate(datasets[0][:_SHOWN_EXAMPLES], 1):
-        sides = item._asdict() if isinstance(item, data.Pair) else {"example": item}
-        for title, example in sides.items():
+        for title, example in _titled(item):
             print(f"\n--- {title} {number}, {len(example.tokens):,} tokens\n{_marked(tokenizer, example)}")
 
 
-def _marked(tokenizer: Tokenizer, example: data.Example) -> str:
+def _titled(item: Any) -> list[tuple[str, Any]]:
+    if isinstance(item, Match):
+        return [
+            ("query", item.query),
+            ("passage", item.passage),
+            *(("negative", own) for own in item.negatives),
+        ]
+    return list(item._asdict().items()) if isinstance(item, data.Pair) else [("example", item)]
+
+
+def _marked(tokenizer: Tokenizer, example: data.Example | Text) -> str:
+    if isinstance(example, Text):
+        return tokenizer.decode(example.tokens, special=True)
     stream, parts = tokenizer.stream(special=True), []
     learned = [False, *example.mask[1:]]  # Nothing predicts the first token.
     for is_learned, run in itertools.groupby(

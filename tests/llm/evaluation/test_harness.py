@@ -102,6 +102,7 @@ def test_chats_are_written_as_by_hf(both):
 
 
 @pytest.mark.reference
+@pytest.mark.slow
 def test_a_run_with_a_chat_template_is_answered_from_its_cache(tmp_path, monkeypatch):
     from benchmarks.scores import evaluated, multiple_choice
 
@@ -114,6 +115,7 @@ def test_a_run_with_a_chat_template_is_answered_from_its_cache(tmp_path, monkeyp
 
 
 @pytest.mark.reference
+@pytest.mark.slow
 def test_generation_settings_are_honoured_or_refused(tiny):
     harness, kept = llm.harness.Harness(*tiny), []
     harness.set_cache_hook(SimpleNamespace(add_partial=lambda *entry: kept.append(entry)))

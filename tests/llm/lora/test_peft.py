@@ -167,6 +167,7 @@ def test_a_saved_table_loads_only_if_it_is_unchanged(tmp_path, type):
 
 
 @pytest.mark.reference
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", [*(f"{name}, narrow" for name in ROWS), *WITH_TOWER])
 def test_peft_gives_the_same_logits_and_its_own_folder_comes_back(tmp_path, variant):
     import peft

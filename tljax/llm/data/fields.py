@@ -8,8 +8,8 @@ import json
 import math
 import numbers
 import re
-from collections.abc import Mapping, Sized
-from typing import Any
+from collections.abc import Callable, Mapping, Sized
+from typing import Any, NamedTuple
 
 from tljax.llm.text.messages import REASONING_KEYS, ROLES, Message, check_calls
 
@@ -77,25 +77,37 @@ _PARTLY_LEARNED = ("train_detail", "training_detail")
 Columns = Mapping[str, str]
 
 
+class Wanted(NamedTuple):
+    """The kind of record to look for, by which a table's header is found."""
+
+    columns: Columns
+    fits: Callable[[Mapping[str, Any]], object]
+    needs: str  # the fields, in words
+    naming: str  # how `columns` would name them
+
+
 def normal(name: object) -> str:
     """`System Prompt` and `system_prompt` are one name."""
     return re.sub(r"[\s_-]+", "_", str(name).strip().strip("\ufeff").casefold())
 
 
-def check_columns(columns: Columns | None) -> tuple[dict[str, str], str | None]:
+def check_columns(
+    columns: Columns | None, names: Mapping[str, tuple[str, ...]] = NAMES
+) -> tuple[dict[str, str], str | None]:
     """The columns by field, and the workbook's sheet. A column that is mapped to "" is not read."""
     if not isinstance(columns, Mapping | None) or not all(
         isinstance(v, str) for v in (columns or {}).values()
     ):
         raise TypeError('columns should map fields to names, as in {"prompt": "question"}')
     checked, sheet = {}, None
+    field_of = {name: field for field, others in names.items() for name in (field, *others)}
     for field, name in (columns or {}).items():
         if name and field == "sheet":
             sheet = name
             continue
-        if name and normal(field) not in _FIELD_OF:
-            raise ValueError(f"`columns` has no field {field!r}; the fields are {', '.join(NAMES)}")
-        checked[_FIELD_OF[normal(field)] if name else normal(field)] = name
+        if name and normal(field) not in field_of:
+            raise ValueError(f"`columns` has no field {field!r}; the fields are {', '.join(names)}")
+        checked[field_of[normal(field)] if name else normal(field)] = name
     return checked, sheet
 
 

@@ -13,6 +13,7 @@ from tljax.llm.data.fields import (
     STRINGS,
     Columns,
     Fields,
+    Wanted,
     as_structure,
     as_text,
     is_blank,
@@ -28,6 +29,7 @@ _MATERIAL = ("input", "context", "passage", "schema")
 _CHOICE_COLUMN = re.compile(r"(?:(?:option|choice)_?([a-j]|\d)|([a-j]))")
 # How an answer may name a choice, from its label, its text and its label in lower case.
 _CHOICE_STYLES = ("{1}", "{0}", "{2}", "{0}.", "{0})", "({0})", "{0}. {1}", "{0}) {1}", "({0}) {1}")
+_NAMING = "prompt=NAME,completion=NAME"
 _BOOKKEEPING = re.compile(
     r"(.*_)?(id|ids|idx|index|uid|uuid|guid|hash|url|timestamp)|qid|#|no\.?|nr\.?|row|_?index_level_\d+_?"
     r"|(data_)?source|origin|dataset|subset|split|lang|language|licen[sc]e|author"
@@ -98,8 +100,7 @@ def read_record(record: Any, columns: Columns) -> tuple[Content, list[str]]:
                 raise _empty(repr(key))
         has = ", ".join(map(repr, record))[:200] or "nothing"
         raise ValueError(
-            f"a record needs {NEEDS}; this one has {has}. "
-            f"Name the fields with `columns` prompt=NAME,completion=NAME"
+            f"a record needs {NEEDS}; this one has {has}. Name the fields with `columns` {_NAMING}"
         )
     _refuse_what_cannot_be_honoured(fields)
     unused: list[str] = []
@@ -111,6 +112,10 @@ def read_record(record: Any, columns: Columns) -> tuple[Content, list[str]]:
 
 def form_of(fields: Fields) -> Form | None:
     return next((form for form in FORMS if form.fits(fields)), None)
+
+
+def wanted(columns: Columns) -> Wanted:
+    return Wanted(columns, lambda record: form_of(Fields(record, columns)), NEEDS, _NAMING)
 
 
 def _empty(shown: str, remedy: str = "") -> ValueError:

@@ -12,7 +12,7 @@ import numpy as np
 from tljax._extras import require
 from tljax.llm.data.examples import Candidates, Example, Examples
 from tljax.llm.data.fields import Columns, check_columns, normal, turn
-from tljax.llm.data.forms import Content, Continuations, Dialogue, Preference, Segments, read_record
+from tljax.llm.data.forms import Content, Continuations, Dialogue, Preference, Segments, read_record, wanted
 from tljax.llm.data.sources import PlainText, Source, name_of, records_of
 from tljax.llm.text import Tokenizer
 from tljax.llm.text.messages import Message, is_learned
@@ -67,7 +67,7 @@ def read(
         max_length = min(max_length, context or max_length)
     examples, (columns, sheet) = Examples(name_of(source), max_length), check_columns(columns)
     reader = _Reader(examples, tokenizer, columns, context, choices)
-    records = records_of(source, columns, sheet, encoding, examples.unused)
+    records = records_of(source, wanted(columns), sheet, encoding, examples.unused)
     with require("tqdm").tqdm(records, "tokenizing", unit="record", leave=False, delay=2) as shown:
         for place, record in shown:
             try:

@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tljax._extras import require
-from tljax.llm.data.fields import Columns, Fields, normal
-from tljax.llm.data.forms import NEEDS, form_of
+from tljax.llm.data.fields import Wanted, normal
 
 MOST_WORKBOOK_BYTES = 256 << 20  # unpacked; openpyxl holds all of it in memory, many times over
 _DELIMITERS = ",;\t|"
@@ -36,11 +35,11 @@ class Row(NamedTuple):
         return sum(bool(str(cell).strip()) for cell in self.cells)
 
 
-def read_csv(path: Path, text: str, columns: Columns, unused: list[str]) -> Records:
+def read_csv(path: Path, text: str, wanted: Wanted, unused: list[str]) -> Records:
     text = text.replace("\n\ufeff", "\n")  # Joining files leaves their byte order marks before their headers.
-    found = csv_header(text, columns)
+    found = csv_header(text, wanted)
     if found is None:
-        raise _no_header(path, (row for each in _DELIMITERS for row in _first_rows(text, each)))
+        raise _no_header(path, wanted, (row for each in _DELIMITERS for row in _first_rows(text, each)))
     delimiter, header = found
     limit = csv.field_size_limit(max(len(text), csv.field_size_limit()))
     try:
@@ -56,9 +55,9 @@ def read_csv(path: Path, text: str, columns: Columns, unused: list[str]) -> Reco
     return _records(f"{path}:", header, [*_first_rows(text, delimiter)], rows, unused)
 
 
-def csv_header(text: str, columns: Columns) -> tuple[str, Row] | None:
+def csv_header(text: str, wanted: Wanted) -> tuple[str, Row] | None:
     """The delimiter that gives the header most names, and that header."""
-    headers = [(each, row) for each in _DELIMITERS if (row := _header(_first_rows(text, each), columns))]
+    headers = [(each, row) for each in _DELIMITERS if (row := _header(_first_rows(text, each), wanted))]
     return max(headers, key=lambda found: found[1].width, default=None)
 
 
@@ -68,15 +67,15 @@ def is_tab_table(text: str) -> bool:
     return len({len(row.cells) for row in rows}) == 1 and sum(row.width > 1 for row in rows) > 1
 
 
-def read_workbook(path: Path, columns: Columns, sheet: str | None, unused: list[str]) -> Records:
+def read_workbook(path: Path, wanted: Wanted, sheet: str | None, unused: list[str]) -> Records:
     """The records of the sheet of that name, or else of the only visible sheet that has a header."""
     sheets, visible = _workbook_rows(path)
     if sheet is not None and sheet not in sheets:
         raise ValueError(f"{path} has no sheet {sheet!r}; its sheets are {', '.join(map(repr, sheets))}")
     names = visible if sheet is None else [sheet]
-    headers = {name: row for name in names if (row := _header(sheets[name], columns))}
+    headers = {name: row for name in names if (row := _header(sheets[name], wanted))}
     if not headers:
-        raise _no_header(path, (row for name in names for row in sheets[name][:_MOST_TITLE_ROWS]))
+        raise _no_header(path, wanted, (row for name in names for row in sheets[name][:_MOST_TITLE_ROWS]))
     name, header = next(iter(headers.items()))
     if len(headers) > 1:  # They may well be a training set and a test set.
         listed = ", ".join(map(repr, headers))
@@ -86,31 +85,31 @@ def read_workbook(path: Path, columns: Columns, sheet: str | None, unused: list[
     return _records(f"{path}, sheet {name!r}, row ", header, sheets[name], rows, unused)
 
 
-def _header(rows: Iterable[Row], columns: Columns) -> Row | None:
+def _header(rows: Iterable[Row], wanted: Wanted) -> Row | None:
     """The first row that names a record's fields, if the rows above it can be a title.
 
     A title is narrower than the header, or has an empty row under it. Otherwise the table has begun, and this
     is one of its rows that happens to hold a word like `text`.
     """
-    named = {normal(name) for name in columns.values() if name}
+    named = {normal(name) for name in wanted.columns.values() if name}
     above: list[Row] = []
     for row in itertools.islice(rows, _MOST_TITLE_ROWS):
         names = dict.fromkeys(map(normal, row.cells), "-")
         if above and row.line > above[-1].line + 1:
             above = []
         is_first = all(other.width < row.width for other in above) or (named and named <= names.keys())
-        if is_first and form_of(Fields(names, columns)):
+        if is_first and wanted.fits(names):
             return row
         above.append(row)
     return None
 
 
-def _no_header(path: Path, rows: Iterable[Row]) -> ValueError:
+def _no_header(path: Path, wanted: Wanted, rows: Iterable[Row]) -> ValueError:
     widest = max(rows, key=lambda row: row.width, default=Row(1, []))
     has = ", ".join(repr(name) for name in widest.cells if name)[:200] or "nothing"
     return ValueError(
-        f"{path} needs a header with {NEEDS}; it has {has}. "
-        "Name the fields with `columns` prompt=NAME,completion=NAME"
+        f"{path} needs a header with {wanted.needs}; it has {has}. "
+        f"Name the fields with `columns` {wanted.naming}"
     )
 
 

@@ -10,8 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tljax.llm.data.fields import Columns, Fields
-from tljax.llm.data.forms import form_of
+from tljax.llm.data.fields import Wanted
 from tljax.llm.data.sheets import Records, csv_header, is_tab_table, read_csv, read_workbook
 
 Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
@@ -70,12 +69,12 @@ def name_of(source: Source) -> str:
 
 
 def records_of(
-    source: Source, columns: Columns, sheet: str | None, encoding: str | None, unused: list[str]
+    source: Source, wanted: Wanted, sheet: str | None, encoding: str | None, unused: list[str]
 ) -> Records:
     """A plain text is one record. The parts of a file that hold no records are added to `unused`."""
     suffix = Path(name_of(source).lower().removesuffix(".gz")).suffix
     if suffix in (".xlsx", ".xlsm"):
-        return read_workbook(Path(name_of(source)), columns, sheet, unused)
+        return read_workbook(Path(name_of(source)), wanted, sheet, unused)
     if sheet is not None:
         raise ValueError(f"`columns` names a sheet, but {name_of(source)} is not a workbook")
     if not isinstance(source, str | os.PathLike):
@@ -93,14 +92,14 @@ def records_of(
     if not text or text.isspace():
         raise ValueError(f"{path} is empty")
     if suffix in (".csv", ".tsv"):
-        return read_csv(path, text, columns, unused)
+        return read_csv(path, text, wanted, unused)
     if suffix in _JSON_SUFFIXES or _JSON_START.match(text):
-        return _json_records(path, text, columns, unused)
+        return _json_records(path, text, wanted, unused)
     # Excel saves its "Unicode Text" as .txt. Prose can have a line such as "question, answer", but not first.
-    found = csv_header(text, columns)
+    found = csv_header(text, wanted)
     has_header = found and len(found[1].cells) > 1 and (found[0] == "\t" or found[1].line == 1)
-    if columns or has_header or is_tab_table(text):
-        return read_csv(path, text, columns, unused)
+    if wanted.columns or has_header or is_tab_table(text):
+        return read_csv(path, text, wanted, unused)
     return iter([(str(path), PlainText(text))])
 
 
@@ -123,7 +122,7 @@ def _with_newlines(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _json_records(path: Path, text: str, columns: Columns, unused: list[str]) -> Records:
+def _json_records(path: Path, text: str, wanted: Wanted, unused: list[str]) -> Records:
     """The items of one array, or values one after another, each with the line where it starts."""
 
     def after_gap(at: int) -> int:
@@ -140,7 +139,7 @@ def _json_records(path: Path, text: str, columns: Columns, unused: list[str]) ->
             raise ValueError(f"{path}:{line}: invalid JSON: it is nested too deeply") from None
         except ValueError as error:
             raise ValueError(f"{path}:{line}: invalid JSON: {str(error).partition(' (char')[0]}") from None
-        if key := _key_of_records(value, columns):
+        if key := _key_of_records(value, wanted):
             unused += (other for other in value if other != key)
             yield from ((f"{path}:{line}, record {n}", record) for n, record in enumerate(value[key], 1))
         else:
@@ -158,18 +157,14 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _key_of_records(value: Any, columns: Columns) -> str | None:
+def _key_of_records(value: Any, wanted: Wanted) -> str | None:
     """Of the list of records in `{"data": [...]}`, or under an object's only key."""
     if not isinstance(value, dict) or not value:
         return None
     key = "data" if len(value) > 1 else next(iter(value))
     first = value[key][0] if isinstance(value.get(key), list) and value[key] else None
     try:
-        is_wrapper = (
-            isinstance(first, dict)
-            and not form_of(Fields(value, columns))
-            and form_of(Fields(first, columns))
-        )
+        is_wrapper = isinstance(first, dict) and not wanted.fits(value) and wanted.fits(first)
     except ValueError:
         return None  # Reading it as a record gives the error its place.
     return key if is_wrapper else None

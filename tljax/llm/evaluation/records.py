@@ -4,10 +4,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tljax.llm.data import Columns, Example, Examples, Pair, Source, read
+from tljax.llm.data.passages import Matches, read_matches
 from tljax.llm.decoding import Decoder, rows_for
 from tljax.llm.evaluation.choices import picks, standard_error
+from tljax.llm.evaluation.retrieval import Retrieval, retrieve
 from tljax.llm.evaluation.text import summed_log_probs
 from tljax.llm.generation import generate
+from tljax.llm.model.config import Config
 from tljax.llm.model.forward import Model
 from tljax.llm.text import Tokenizer
 
@@ -88,7 +91,9 @@ def evaluate(
     columns: Columns | None = None,
     max_length: int | None = None,
     encoding: str | None = None,
-) -> Evaluation:
+    query_prefix: str | None = None,
+    passage_prefix: str | None = None,
+) -> Evaluation | Retrieval:
     """The loss on `data`, and how many greedy answers are the expected ones.
 
     `data`, `columns`, `max_length` and `encoding` are as in `data.read`, which warns of what it leaves out.
@@ -98,10 +103,33 @@ def evaluate(
     the white space at their ends. A record whose last answer is cut by `max_length` is not scored.
 
     For a record with choices nothing is generated: the answer is the choice that the model finds likeliest.
+
+    An embedding model takes queries and their passages, each after its prefix, and gives a `Retrieval`.
     """
-    context = model.config.context_length
-    examples = read(data, tokenizer, max_length, columns, context=context, encoding=encoding, choices=True)
+    prefixes = {"query_prefix": query_prefix, "passage_prefix": passage_prefix}
+    examples = read_for(model.config, tokenizer, data, max_length, columns, encoding, prefixes)
+    if isinstance(examples, Matches):
+        return retrieve(model, examples)
     return Evaluation.of(examples, list(answer_each(model, tokenizer, examples)))
+
+
+def read_for(
+    config: Config,
+    tokenizer: Tokenizer,
+    data: Source,
+    max_length: int | None,
+    columns: Columns | None,
+    encoding: str | None,
+    prefixes: dict[str, str | None],
+) -> Examples | Matches:
+    """The records, in the form that this kind of model is evaluated on."""
+    how: dict[str, Any] = {"context": config.context_length, "encoding": encoding}
+    if config.embeds:
+        return read_matches(data, tokenizer, max_length, columns, **how, **prefixes)
+    for name, prefix in prefixes.items():
+        if prefix is not None:
+            raise ValueError(f"`{name}` is for an embedding model, but this one predicts tokens")
+    return read(data, tokenizer, max_length, columns, **how, choices=True)
 
 
 def answer_each(model: Model, tokenizer: Tokenizer, examples: Examples) -> Iterator[Answer]:

@@ -173,6 +173,8 @@ def _kind_of_line(line: bytes) -> str:
         return "unknown"
     if "step" in keys:
         return "metrics" if keys & {"held_out_loss", "tokens_per_second"} else "unknown"
+    if keys == {"query", "nearest", "ranks"}:  # an embedding model's
+        return "answers"
     return "answers" if {"loss", "tokens"} <= keys <= _ANSWER_KEYS else "unknown"
 
 

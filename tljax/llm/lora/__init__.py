@@ -3,7 +3,7 @@
 from tljax.llm.files.adapter import load, save
 from tljax.llm.files.peft import save_peft
 from tljax.llm.lora.initialization import init
-from tljax.llm.lora.objective import dpo_loss, loss
+from tljax.llm.lora.losses import contrastive_loss, dpo_loss, loss
 from tljax.llm.model.adapter import restored
 
-__all__ = ["dpo_loss", "init", "load", "loss", "restored", "save", "save_peft"]
+__all__ = ["contrastive_loss", "dpo_loss", "init", "load", "loss", "restored", "save", "save_peft"]

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tljax.llm.data import Example, Pair
+from tljax.llm.data.passages import Match, Text
 
-Item = Example | Pair
+Item = Example | Pair | Match | Text
 Shape = tuple[int, ...]
 
 _MOST_BUCKETS = 3
@@ -34,7 +35,9 @@ class Batch(NamedTuple):
         return (labelled.any((1, 2)) if labelled.ndim == 3 else labelled).sum()
 
 
-def sides_of(item: Item) -> tuple[Example, ...]:
+def sides_of(item: Item) -> tuple[Example | Text, ...]:
+    if isinstance(item, Match):
+        return item.texts
     return tuple(item) if isinstance(item, Pair) else (item,)
 
 
@@ -144,12 +147,17 @@ class Packing:
 
 
 def _sizes(examples: Sequence[Item], longest: int) -> np.ndarray:
-    inputs = np.array([length_of(example) - 1 for example in examples])
+    inputs = np.array(list(map(_inputs, examples)))
     return np.minimum(-(-inputs // _MULTIPLE) * _MULTIPLE, longest)
 
 
 def _bucket(buckets: list[int], example: Item) -> int:
-    return buckets[bisect.bisect_left(buckets, length_of(example) - 1)]
+    return buckets[bisect.bisect_left(buckets, _inputs(example))]
+
+
+def _inputs(example: Item) -> int:
+    """An embedding model reads a text's last token too."""
+    return length_of(example) - isinstance(example, Example | Pair)
 
 
 def _random(seed: int, stream: int) -> np.random.RandomState:

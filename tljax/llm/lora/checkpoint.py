@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tljax.llm.data import Examples, Source
+from tljax.llm.data.passages import Matches
 from tljax.llm.files import Tensor, read_gguf, write_gguf
 from tljax.llm.files.pretrained.safetensors import read_weights
 from tljax.llm.lora.batches import sides_of
@@ -51,11 +52,12 @@ class Checkpoint(NamedTuple):
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    options = {name: own for name, own in dataclasses.asdict(checkpoint.options).items() if own is not None}
     metadata: dict[str, Any] = {
         "general.type": _KIND,
         f"{_KIND}.version": VERSION,
         f"{_KIND}.step": checkpoint.step,
-        f"{_KIND}.options": json.dumps(dataclasses.asdict(checkpoint.options)),
+        f"{_KIND}.options": json.dumps(options),
         f"{_KIND}.identity": json.dumps(checkpoint.identity),
         f"{_KIND}.replaces": checkpoint.replaces,
     }
@@ -97,7 +99,7 @@ def check_same_run(
     """
     then, trusted, reread = checkpoint.identity, [], []
     is_first = checkpoint.version == 1
-    if now["DPO beta"] and not then.get("DPO beta"):
+    if now.get("DPO beta") and not then.get("DPO beta"):
         raise ValueError(
             f"cannot resume {path}: it did not train on pairs, and the data holds pairs; "
             "if the data is the same, leave them out with `columns` chosen=,rejected="
@@ -148,7 +150,7 @@ def model_digest(path: Path) -> str:
     return digest.hexdigest()
 
 
-def data_digests(source: Source, examples: Examples, options: Options) -> dict[str, Any]:
+def data_digests(source: Source, examples: Examples | Matches, options: Options) -> dict[str, Any]:
     """Of the source as given, of what its records say, and of the tokens to which they led."""
     tokens = hashlib.sha256()
     for side in (side for item in examples for side in sides_of(item)):

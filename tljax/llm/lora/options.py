@@ -30,7 +30,12 @@ class Options:
     warmup: int = _option(0, int, "steps in which the learning rate rises", least=0)
     schedule: str = _option("constant", str, "how the rate decays", choices=("constant", "linear", "cosine"))
     beta: float | None = _option(None, float, "DPO's beta, for chosen and rejected pairs (default: 0.1)")
-    batch_size: int = _option(4, int, "the most examples in a batch, over all devices", least=1)
+    temperature: float | None = _option(None, float, "divides an embedding model's cosines (default: 0.05)")
+    query_prefix: str | None = _option(None, str, "goes before each query, for an embedding model")
+    passage_prefix: str | None = _option(None, str, "goes before each passage, for an embedding model")
+    batch_size: int = _option(
+        4, int, "examples in a batch, over all devices; 32 for an embedding model", least=1
+    )
     accumulate: int = _option(1, int, "batches in a step", least=1)
     max_length: int | None = _option(None, int, "truncate to so many tokens (default: keep whole)", least=2)
     columns: dict[str, str] | None = _option(None, dict, "the data's names for fields such as the prompt")  # noqa: RUF009

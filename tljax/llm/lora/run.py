@@ -1,6 +1,7 @@
 """A whole training run: its checks, its loop and its three files."""
 
 import dataclasses
+import functools
 import inspect
 import itertools
 import json
@@ -18,7 +19,8 @@ import jax
 from jax.sharding import Mesh
 
 from tljax._extras import require
-from tljax.llm.data import DataWarning, Examples, Source, read
+from tljax.llm.data import DataWarning, Examples, Source
+from tljax.llm.data.passages import Matches
 from tljax.llm.devices import (
     described,
     in_any_process,
@@ -39,8 +41,9 @@ from tljax.llm.lora.checkpoint import Checkpoint, State
 from tljax.llm.lora.initialization import checked_alpha, choose_targets, init
 from tljax.llm.lora.loss_scale import LossScale
 from tljax.llm.lora.memory import Planner, abstract_model
+from tljax.llm.lora.objective import objective_for
 from tljax.llm.lora.options import Options
-from tljax.llm.lora.trainer import Trainer, first_state, to_host, updated
+from tljax.llm.lora.trainer import first_state, to_host, updated
 from tljax.llm.model.adapter import LowRank
 from tljax.llm.model.config import targets_among
 from tljax.llm.model.forward import Model
@@ -48,8 +51,7 @@ from tljax.llm.text import Tokenizer
 from tljax.ops.precision import fastest_activations
 from tljax.quant import kernel_name
 
-_HELD_OUT_SHARE, _MOST_HELD_OUT, _FEWEST_TO_SPLIT = 0.05, 32, 10
-_USUAL_BETA = 0.1
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 32
 # A run has diverged if it does this much worse than the untrained model, on its own training data too.
 _DIVERGED_BY = 1.0
 _STEPS_TO_RECOVER = 100  # from a spike in the loss
@@ -83,7 +85,7 @@ def finetune(
 
     Args:
         data: a file, a list of dicts or a `datasets.Dataset`. Records with `chosen` and `rejected` train by
-            DPO.
+            DPO. An embedding model takes a `query` and its `passage`, and any hard `negatives`.
         held_out_data: validation data, to use in place of examples held out of `data`.
         mesh: a `jax.sharding.Mesh` with `data`, `fsdp` and `tensor` axes, or their sizes, as in
             "fsdp=4,tensor=2". By default all devices train, and split the weights if memory needs it.
@@ -142,12 +144,16 @@ class Run:
         self._resumed = resumed = checkpoint.read_checkpoint(self.checkpoint) if resume else None
         unloaded: Any = None
         self._now = _Progress(resumed.step if resumed else 0, unloaded, LossScale())
-        self.options = (resumed.options if resumed else Options()).changed(given)
+        (resumed.options if resumed else Options()).changed(
+            given
+        )  # A mistake should not wait for a download.
 
         sources = [_lasting(own) for own in (data, held_out_data) if own is not None]
         self._file = open_model(source)
         self._check_outputs([self._file.path, *sources], overwrite)
-        self._config, self._tokenizer = read_config(self._file), Tokenizer.from_file(self._file)
+        self._config = read_config(self._file)
+        self._objective = objective_for(self._config, Tokenizer.from_file(self._file))
+        self.options = (resumed.options if resumed else Options(**self._objective.defaults)).changed(given)
         self._targets = choose_targets(targets_among(self._config, self._file.tensors), self.options.targets)
         datasets = self._plan_steps(sources)
         if resumed:
@@ -218,29 +224,24 @@ class Run:
         is_own = resumed is not None and (resumed.version < 3 or resumed.replaces == self._replaces)
         check_output(self.adapter, "adapter", overwrite=overwrite or is_own)
 
-    def _plan_steps(self, sources: list[Source]) -> list[Examples]:
+    def _plan_steps(self, sources: list[Source]) -> list[Examples | Matches]:
         options, context = self.options, self._config.context_length
         length = options.max_length and min(options.max_length, context)
         self._max_length = self._kept("max_length", "maximum length", length)
         datasets = [self._read(source, options) for source in sources]
         examples, count = datasets[0], len(datasets[0])
-        if datasets[-1].are_pairs != examples.are_pairs:
-            raise ValueError(
-                "the held-out data must hold chosen and rejected pairs if, and only if, the data does"
-            )
-        if options.beta is not None and not examples.are_pairs:
-            raise ValueError(f"`beta` is for DPO, but {examples.name} holds no chosen and rejected pairs")
-        self._beta = (options.beta or _USUAL_BETA) if examples.are_pairs else None
+        settings = self._objective.settle(datasets, options)
         if len(datasets) == 2:
             self.examples, self.held_out = list(examples), list(datasets[1])
         else:
-            usual = min(math.ceil(count * _HELD_OUT_SHARE), _MOST_HELD_OUT) * (count >= _FEWEST_TO_SPLIT)
+            usual = min(math.ceil(count * _HELD_OUT_SHARE), _MOST_HELD_OUT)
+            usual *= count >= self._objective.fewest_to_split
             held = self._kept(
                 "held_out", "held-out data", usual if options.held_out is None else options.held_out
             )
             self.examples, self.held_out = batches.hold_out(examples, held, options.seed)
         self.held_out.sort(key=batches.length_of)
-        everything, longest = self.examples + self.held_out, self._max_length or context
+        everything, longest = self._objective.rows(self.examples + self.held_out), self._max_length or context
         self.buckets = batches.choose_buckets(everything, longest)
         self._lengths = batches.refined(self.buckets, everything, longest)
         epoch = batches.steps_per_epoch(len(self.examples), options.examples_per_step)
@@ -250,7 +251,7 @@ class Run:
         self.identity = {
             "model": checkpoint.model_digest(self._file.path),
             "data": digests[0],
-            "DPO beta": self._beta,
+            **settings,
             "rank": options.rank,
             "alpha": checked_alpha(options.rank, options.alpha),
             "set of targets": list(self._targets),
@@ -268,14 +269,11 @@ class Run:
             return otherwise
         return resumed.identity[key] if isinstance(resumed.identity.get(key), int) else otherwise
 
-    def _read(self, source: Source, options: Options) -> Examples:
-        tokenizer, length, context = self._tokenizer, self._max_length, self._config.context_length
+    def _read(self, source: Source, options: Options) -> Examples | Matches:
         with warnings.catch_warnings():
             if self._speaker:
                 warnings.simplefilter("ignore", DataWarning)  # The summary says it all.
-            return read(
-                source, tokenizer, length, options.columns, context=context, encoding=options.encoding
-            )
+            return self._objective.read(source, self._max_length, options)
 
     def _check_resumable(self, resumed: Checkpoint, sources: list[Source]) -> None:
         if resumed.step > self.steps:
@@ -344,21 +342,21 @@ class Run:
         # The rest of an epoch and a whole one hold every example.
         epoch = batches.steps_per_epoch(len(self.examples), options.examples_per_step)
         steps = list(itertools.islice(self._order(), min(self.steps - self.step, 2 * epoch)))
-        size, are_pairs = min(options.batch_size, len(self.examples)), self._beta is not None
+        size, rows = min(options.batch_size, len(self.examples)), self._objective.rows
         for mesh in meshes:
             model = shapes.with_mesh(mesh) if mesh else shapes
             self._say(f"kernel: {kernel_name()}, {model.activations} activations, {described(mesh, devices)}")
-            self._trainer = trainer = Trainer(model, adapter, beta=self._beta)
-            packing = batches.Packing(self._lengths, size, trainer.shards, are_pairs)
-            trained = {packing.bucket(example) for step in steps for example in step}
+            self._trainer = trainer = self._objective.trainer(model, adapter)
+            packing = self._objective.packing(self._lengths, size, trainer.shards)
+            trained = {packing.bucket(row) for step in steps for row in rows(step)}
             planner = Planner(trainer, packing, options, list(mesh.devices.flat) if mesh else devices)
-            if planner.fit(trained, set(map(packing.bucket, self.held_out if steps else ()))):
+            if planner.fit(trained, set(map(packing.bucket, rows(self.held_out) if steps else ()))):
                 break
             if mesh is meshes[-1]:
                 raise planner.refusal()
             self._say("a step does not fit beside the weights, so they are split further")
-        self._padded = planner.packing.padded
-        self._planned_for = [example for example in self.examples if packing.bucket(example) in trained]
+        self._padded = functools.partial(self._objective.batches, packing=planner.packing)
+        self._planned_for = [own for own in self.examples if set(map(packing.bucket, rows([own]))) <= trained]
         self._say(planner.summary(trained))
         if size < trainer.shards <= len(self.examples):
             self._say(f"a `batch_size` of {size} leaves devices idle: make it a multiple of {trainer.shards}")
@@ -454,7 +452,7 @@ class Run:
 
     def _check_not_overfitted(self) -> None:
         """Such an adapter has learned its data, so it is written, but the run is no success."""
-        loss, guessing = self._held_out_loss, math.log(self._config.vocab_size)
+        loss, guessing = self._held_out_loss, self._objective.guessing_loss
         if loss > guessing and loss > 2 * (before := self._untrained_loss(self.held_out)):
             raise FloatingPointError(
                 f"the held-out loss went from {before:.3g} to {loss:.3g}, so {self.adapter} is overfitted "

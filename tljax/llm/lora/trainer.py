@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding
 from tljax._extras import require
 from tljax.llm.lora.batches import Batch, Shape
 from tljax.llm.lora.checkpoint import State
-from tljax.llm.lora.objective import dpo_loss, loss
+from tljax.llm.lora.losses import dpo_loss, loss
 from tljax.llm.model.adapter import Adapter, LowRank
 from tljax.llm.model.forward import Model
 from tljax.llm.model.mesh import DATA, FSDP, batch_spec, replicated, size_of
@@ -74,7 +74,7 @@ class Trainer:
         return float(total) / count
 
     def replicate(self, values: Any) -> Any:
-        return _placed(values, self._whole)
+        return placed(values, self._whole)
 
     def tokens_on_device(self, shape: Shape) -> int:
         return math.prod(shape) // self.shards
@@ -83,17 +83,19 @@ class Trainer:
         return self.tokens_on_device(shape) > self.remat_above
 
     def program(self, shape: Shape, differentiate: bool, remat: bool) -> Any:
-        """`summed_loss`, compiled once for batches of a shape."""
+        """Compiled once for batches of a shape."""
         remat &= differentiate
         if (kind := (shape, differentiate, remat)) not in self._programs:
             parameters = jax.ShapeDtypeStruct((self.layout.size,), np.float32, sharding=self._whole)
             rows: Any = (jax.ShapeDtypeStruct(shape, own, sharding=self._by_rows) for own in (np.int32, bool))
-            scale = jax.ShapeDtypeStruct((), np.float32, sharding=self._whole)
-            settings = self.layout, self._beta, differentiate, remat
-            lowered = summed_loss.lower(settings, parameters, self.model, Batch(*rows), scale)
-            self._programs[kind] = lowered.compile()
+            self._programs[kind] = self._lowered(parameters, Batch(*rows), differentiate, remat).compile()
             _release_freed_memory()
         return self._programs[kind]
+
+    def _lowered(self, parameters: Any, batch: Batch, differentiate: bool, remat: bool) -> Any:
+        scale = jax.ShapeDtypeStruct((), np.float32, sharding=self._whole)
+        settings = self.layout, self._beta, differentiate, remat
+        return summed_loss.lower(settings, parameters, self.model, batch, scale)
 
     def _accumulate(
         self, state: State, batches: Iterable[Batch], differentiate: bool, scale: float
@@ -101,7 +103,7 @@ class Trainer:
         totals, count, factor = None, 0, self.replicate(np.array(scale, np.float32))
         for batch in batches:
             program = self.program(shape := batch.tokens.shape, differentiate, self.remats(shape))
-            sums = program(state.parameters, self.model, _placed(batch, self._by_rows), factor)
+            sums = program(state.parameters, self.model, placed(batch, self._by_rows), factor)
             # Waiting keeps a single batch in memory, and collectives in the same order in every process.
             totals = jax.block_until_ready(sums if totals is None else jax.tree.map(jnp.add, totals, sums))
             count += int(batch.terms)
@@ -149,7 +151,7 @@ def to_host(replicated: Any) -> Any:
     return jax.tree.map(lambda x: np.asarray(x.addressable_data(0)), replicated)
 
 
-def _placed(values: Any, sharding: NamedSharding | None) -> Any:
+def placed(values: Any, sharding: NamedSharding | None) -> Any:
     """Every process has the same values, so unlike `jax.device_put` this sends nothing between them."""
     if sharding is None:
         return jax.device_put(values)
