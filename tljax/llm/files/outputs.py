@@ -7,6 +7,7 @@ and the next writer in a folder removes what a killed one left there.
 import json
 import mmap
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
@@ -25,6 +26,7 @@ KINDS = {
     "control vector": "a control vector",
     "checkpoint": "a training checkpoint",
     "answers": "a file of answers",
+    "embeddings": "a file of embeddings",
     "metrics": "a file of training metrics",
 }
 _PEFT_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
@@ -33,6 +35,9 @@ _FOLDER_SUFFIXES = {".safetensors", ".json", ".jinja", ".model", ".txt"}
 _ANSWER_KEYS = {"prompt", "expected", "answer", "match", "loss", "tokens", "preferred"}
 _ANSWER_KEYS |= {"correct", "correct_by_length", "choices"}
 _MOST_LINE_BYTES = 64 << 20
+_NPY_OF_VECTORS = re.compile(
+    rb"\x93NUMPY\x01\x00..\{'descr': '<f4', 'fortran_order': False, 'shape': \(\d+, \d+\)", re.DOTALL
+)
 
 
 def check_output(
@@ -149,6 +154,9 @@ def _kind_at(path: Path) -> str | None:
             with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 return _kind_of_header(Cursor(path, data))
         stream.seek(0)
+        if _NPY_OF_VECTORS.match(stream.read(128)):
+            return "embeddings"
+        stream.seek(0)
         return _kind_of_line(stream.readline(_MOST_LINE_BYTES))
 
 
@@ -171,6 +179,8 @@ def _kind_of_line(line: bytes) -> str:
         keys = json.loads(line).keys()
     except (ValueError, AttributeError, RecursionError):
         return "unknown"
+    if keys == {"text", "embedding"}:
+        return "embeddings"
     if "step" in keys:
         return "metrics" if keys & {"held_out_loss", "tokens_per_second"} else "unknown"
     if keys == {"query", "nearest", "ranks"}:  # an embedding model's
