@@ -8,8 +8,8 @@ import jax
 import numpy as np
 import pytest
 from jax.sharding import AxisType
-from tests.llm.embedding.tiny_encoders import CONTEXT, write_folder, write_tiny_encoder
 
+from tests.llm.embedding.tiny_encoders import CONTEXT, write_folder, write_tiny_encoder
 from tests.llm.lora.runs import (
     assert_trees_close,
     curve,
