@@ -31,8 +31,8 @@ def causal_conv1d(x: Array, weight: Array, history: Array) -> Sequence[Array]:
     return jax.ffi.ffi_call("tljax_causal_conv1d", like(x))(x, weight, history)
 
 
-def unit_rows(x: Array, eps: Array) -> Sequence[Array]:
-    return jax.ffi.ffi_call("tljax_unit_rows", like(x))(x, eps)
+def unit_rows(x: Array, eps: Array, **settings: bool) -> Sequence[Array]:
+    return jax.ffi.ffi_call("tljax_unit_rows", like(x))(x, eps, **settings)
 
 
 def row_dots(a: Array, b: Array, like_result: Array) -> Sequence[Array]:
