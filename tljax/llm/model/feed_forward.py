@@ -10,7 +10,7 @@ from tljax import ops
 from tljax.llm.model.block import FeedForward, Router, Slot, Slots, matrices, norms
 from tljax.llm.model.context import Context, Fusions
 from tljax.llm.model.mesh import is_shared_out
-from tljax.ops._rows import row_dots, sum_in_order
+from tljax.ops._rows import row_dots, skip_padding, sum_in_order
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ class MLP(FeedForward):
         shared_out = is_shared_out(ctx.mesh, self.width)
         products = ctx.linear(x, *self.activation.stems(), fusions=self.fusions, shared_out=shared_out)
         hidden = ctx.site("ffn_hidden", self.activation(*products), shared=-1 if shared_out else None)
+        if "ffn_up.bias" in ctx.weights:  # Without one, padding is zeros already.
+            hidden = skip_padding(hidden, ctx.real)
         return ctx.linear(hidden, "ffn_down")[0]
 
     @property
