@@ -92,8 +92,8 @@ def most_at_once(window: int, capacity: int) -> int | None:
 
 
 def _slack(window: int) -> int:
-    """The slots that a sliding layer has beyond its window."""
-    return min(max(window // 128 * PAGE, 64), 256)
+    """The slots that a sliding layer has beyond its window. They bound the chunks of a prompt."""
+    return 256 if window >= 128 else 64
 
 
 def cached_attention(
