@@ -269,9 +269,12 @@ class Chat:
         self._decoder = Decoder(model.with_adapter(adapter))
         self._reply: dict[str, str] = {}
 
-    def stream(self, message: str) -> Iterator[str]:
-        """The reply to `message`, in pieces. A message that does not fit is refused and changes nothing."""
-        asked = [*self.messages, {"role": "user", "content": message}]
+    def stream(self, message: str, *, role: str = "user") -> Iterator[str]:
+        """The reply to `message`, in pieces. A message that does not fit is refused and changes nothing.
+
+        The result of a tool that the last reply called has the `role` "tool".
+        """
+        asked = [*self.messages, {"role": role, "content": message}]
         decoder, framing, tokenizer = self._decoder, self._framing, self._tokenizer
         ids = framing.encode(decoder.model.config, tokenizer, asked)
         reply = {"role": "assistant", "content": ""}
@@ -290,9 +293,9 @@ class Chat:
             if self._reply is not reply:  # A later turn has taken over the cache.
                 return
 
-    def say(self, message: str) -> str:
+    def say(self, message: str, *, role: str = "user") -> str:
         """The whole reply to `message`."""
-        for _ in self.stream(message):
+        for _ in self.stream(message, role=role):
             pass
         return self._reply["content"]
 

@@ -256,7 +256,10 @@ class Answers:
             if end <= start or ((message["content"] or "").strip() and index not in ends):
                 yield index, None, False
             else:
-                yield index, (start, end), is_prompted and _holds(text[start:end], self._reasoning(index))
+                is_whole = _holds(text[start:end], self._reasoning(index))
+                # Harmony ends only the last answer with a token that stops generation.
+                stops = self._last_stop(text, start, end) or not self._chat.template.is_harmony
+                yield index, (start, end), is_prompted and is_whole and bool(stops)
 
     def _end(self, text: str, index: int, start: int, ends: dict[int, int], closing: str) -> int:
         is_bounded = index + 1 in ends and self._messages[index + 1]["role"] != "assistant"

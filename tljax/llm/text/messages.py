@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tljax.llm.text.harmony import parse_harmony
 from tljax.llm.text.template import ChatTemplate
 
 Message = dict[str, Any]
@@ -39,9 +40,12 @@ class Conversation:
         given = check_json(variables or {}, "variables")
         if taken := [name for name in _ARGUMENTS if name in given]:
             raise ValueError(f"{taken[0]!r} is an argument of its own, and cannot be among the variables")
-        chat = cls(
-            template, check_messages(messages), given | ({"tools": check_tools(tools)} if tools else {})
-        )
+        checked = check_messages(messages)
+        if template.is_harmony:
+            checked = [
+                _for_harmony(message, f"message {number}") for number, message in enumerate(checked, 1)
+            ]
+        chat = cls(template, checked, given | ({"tools": check_tools(tools)} if tools else {}))
         if any("tool_calls" in message for message in chat.messages):
             chat = chat._with_calls_that_render()
         for name in ("tools", "documents"):
@@ -196,6 +200,18 @@ def _message(given: Mapping[str, Any], what: str) -> Message:
     if (weight := given.get("weight")) not in (None, 0, 1):
         raise ValueError(f"{what} has the weight {weight!r}; a weight is 0 or 1")
     return message | {"weight": 0} if weight == 0 else message
+
+
+def _for_harmony(message: Message, what: str) -> Message:
+    """An answer that is given back as the model wrote it, with each channel in its field."""
+    if message["role"] == "assistant" and not message.keys() & {"tool_calls", *REASONING_KEYS}:
+        message = _message(message | parse_harmony(message["content"])._asdict(), what)
+    if (count := len(message.get("tool_calls", ()))) > 1:
+        raise ValueError(
+            f"the chat template has no place for 'tool_calls' after the first, and {what} has {count}: "
+            "give each its own message, followed by its result"
+        )
+    return message
 
 
 def _with_empty_content(messages: list[Message], empty: str | None) -> list[Message]:

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tljax._extras import require
+from tljax.llm.text.harmony import CHANNEL
 from tljax.llm.text.vocabulary import SHIELD, Specials, Vocabulary
 
 if TYPE_CHECKING:
@@ -54,6 +55,7 @@ class ChatTemplate:
         stops = "|".join(re.escape(vocabulary.tokens[index]) for index in vocabulary.stop_ids) or "(?!)"
         # Of several stop tokens in a row, generation ends at the first, which is group 1.
         self.stops = re.compile(rf"(?<!{SHIELD})({stops})(?:\s*(?:{stops}))*")
+        self.is_harmony = f"{CHANNEL}final" in source
         known = (tags for tags in _THINK_TAGS if tags.closing.strip() in source)
         self.think_tags = next(known, THINK if THINK.closing.strip() in vocabulary.ids else None)
 
