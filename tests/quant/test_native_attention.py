@@ -77,6 +77,23 @@ def test_pieces_of_any_length_add_up_to_causal_attention(
     assert relative_error(got[..., 0], expected[..., 0]) < limit
 
 
+@pytest.mark.parametrize(
+    ("dim", "dtype", "native"), [(40, "float32", True), (96, "float16", True), (40, "float32", False)]
+)
+def test_a_tied_cache_holds_its_keys_once(monkeypatch, dim, dtype, native):
+    monkeypatch.setattr(kv_cache, "is_native", lambda _: native)
+    q, k = 3 * normal(2, 70, 14, dim), normal(2, 70, 2, dim, seed=2)
+    cache = kv_cache.KVCache(*kv_cache.zeros(kv_cache.types((2,), 2, dim, 96, 0, dtype, tied=True)))
+    how, pieces = {"capacity": 96, "interleaved": False, "scale": 0.2, "window": 0, "softcap": None}, []
+    for start, stop in itertools.pairwise([0, 1, 35, 36, 70]):
+        query, new, table = q[:, start:stop], k[:, start:stop], np.zeros((2, stop - start, 0), np.float32)
+        span = np.int32([start] * 2), np.int32([stop - start] * 2)
+        piece, cache = kv_cache.cached_attention(query, [new, new], cache, (table, table), *span, **how)
+        pieces.append(piece)
+    expected = [causal_attention(q[b], *[k[b].astype(dtype)] * 2, 0.2, 0, None) for b in range(2)]
+    assert relative_error(np.concatenate(pieces, 1), np.stack(expected)) < 1e-5 and cache.keys.size == 0
+
+
 def test_a_bfloat16_cache_rounds_as_numpy_does():
     ties, beyond = (
         [0x3F808000, 0x3F818000, 0x3F808001, 0xBF818000],
