@@ -295,6 +295,10 @@ CASES = [
             -positive(3, 2), positive(3, 2) / 2, normal(2, 2, 1)),
            f.gated_delta_rule,
            call=lambda *args: (lambda out, state: state + out.sum(0)[:, None])(*tl.gated_delta_rule(*args))),
+    shared("selective_scan",
+           (normal(3, 4, 1), positive(3, 4), -positive(4), normal(3, 2, 2), normal(3, 2, 2), normal(4, 2, 1)),
+           f.selective_scan,
+           call=lambda *args: (lambda out, state: state + out.sum(0)[:, None])(*tl.selective_scan(*args))),
 
     Case("dropout", (X,), lambda x: x * kept() / 0.75, None, lambda t, x: x * t.tensor(kept()) / 0.75,
          call=lambda x: tl.dropout(x, 0.25, key=key())),

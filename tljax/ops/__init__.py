@@ -27,6 +27,7 @@ from tljax.ops.shapes import (
     tril,
     unsqueeze,
 )
+from tljax.ops.state_space import selective_scan
 from tljax.ops.stochastic import dropout, sample
 from tljax.ops.unary import abs, cos, exp, gelu, gelu_erf, log, neg, relu, sigmoid, silu, sin, sqrt, tan, tanh
 
@@ -88,6 +89,7 @@ __all__ = [
     "rope",
     "rope_tables",
     "sample",
+    "selective_scan",
     "set",
     "sigmoid",
     "silu",

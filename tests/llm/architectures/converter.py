@@ -3,10 +3,24 @@
 The program reads a folder from each line, writes converted.gguf there, and answers with a line.
 """
 
+import contextlib
 import json
 import runpy
 import sys
 from pathlib import Path
+from unittest import mock
+
+
+def with_published_layers(config):
+    """transformers 5 saves a Mamba hybrid's layers under names that the converter takes for others."""
+    if config["model_type"] == "granitemoehybrid":
+        names = {"linear_attention": "mamba", "full_attention": "attention"}
+        return config | {"layer_types": [names.get(kind, kind) for kind in config["layer_types"]]}
+    letters = {"linear_attention": "M", "full_attention": "*", "mlp": "-", "moe": "E"}
+    pattern = "".join(letters[kind] for kind in config.pop("layers_block_type"))
+    if "E" not in pattern:
+        del config["num_experts_per_tok"], config["n_routed_experts"], config["n_group"], config["topk_group"]
+    return config | {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
 
 
 def convert(source, folder):
@@ -24,7 +38,12 @@ def convert(source, folder):
     sys.argv = ["convert", folder, "--outtype", "f32", "--outfile", f"{folder}/converted.gguf"]
     sys.argv += ["--no-mtp"] * config["model_type"].startswith(("qwen3_5", "qwen3_next", "qwen4"))
     sys.argv += ["--sentence-transformers-dense-modules"]
-    runpy.run_path(f"{source}/convert_hf_to_gguf.py", run_name="__main__")
+    with contextlib.ExitStack() as stack:
+        if config["model_type"] in ("granitemoehybrid", "nemotron_h"):
+            Path(folder, "config.json").write_text(json.dumps(with_published_layers(config)))
+            # The converter then reads the file itself, which transformers would rename again.
+            stack.enter_context(mock.patch("transformers.AutoConfig.from_pretrained", side_effect=ValueError))
+        runpy.run_path(f"{source}/convert_hf_to_gguf.py", run_name="__main__")
 
 
 if __name__ == "__main__":

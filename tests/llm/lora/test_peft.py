@@ -27,6 +27,14 @@ def folder(model, tmp_path):
     return tmp_path / "peft"
 
 
+def of_mixed_ranks(model, **options):
+    """An update to every matrix that PEFT adapts."""
+    adapter = random_adapter(model, **options) | dict(
+        list(random_adapter(model, 2, 0.5, seed=1).items())[::3]
+    )
+    return {name: own for name, own in adapter.items() if not name.endswith(model.config.family.peft_refuses)}
+
+
 def change_weights(folder, change):
     path = folder / "adapter_model.safetensors"
     save_file(change(load_file(path)), path)
@@ -35,7 +43,7 @@ def change_weights(folder, change):
 @pytest.mark.parametrize("name", ROWS)
 def test_every_matrix_of_every_architecture_comes_back(stored_model, tmp_path, name):
     model = stored_model(name)[0]
-    adapter = random_adapter(model) | dict(list(random_adapter(model, 2, 0.5, seed=1).items())[::3])
+    adapter = of_mixed_ranks(model)
     lora.save_peft(tmp_path, adapter, model, multimodal=name == "gemma3")
     assert_trees_close(products(lora.load(tmp_path, model)), products(adapter), 1e-6)
 
@@ -173,9 +181,7 @@ def test_peft_gives_the_same_logits_and_its_own_folder_comes_back(tmp_path, vari
     import peft
 
     base, model = originals.build(variant, tmp_path / "model"), llm.load(tmp_path / "model")[0]
-    adapter = random_adapter(model, scale=0.8) | dict(
-        list(random_adapter(model, 2, 0.5, seed=1).items())[::3]
-    )
+    adapter = of_mixed_ranks(model, scale=0.8)
     tokens = TOKENS[:24]
     before = originals.run(base, tokens).logits[0].numpy()
     lora.save_peft(tmp_path / "ours", adapter, model)

@@ -39,7 +39,7 @@ def _first_part(parts: int, type: str, otherwise: str | None = None) -> _Rule:
 def _if_heads_share_values(type: str, otherwise: str | None = None) -> _Rule:
     def rule(place: int, total: int, config: Config) -> str | None:
         kv_heads = config.layer_kv_heads[0] if config.layer_kv_heads else config.kv_heads
-        return type if config.heads // kv_heads >= 4 else otherwise
+        return type if kv_heads and config.heads // kv_heads >= 4 else otherwise
 
     return rule
 
@@ -94,6 +94,7 @@ _ROLES = {
     "ffn_down_shexp": "ffn_down",
 }
 _ALWAYS_F32 = ("position_embd", "token_types", "ffn_gate_inp", "ssm_conv1d", "indexer")
+_ALWAYS_F32 += ("ssm_a", "ssm_d", "ssm_norm")
 # With exactly eight experts, as Mixtral has, attention is so small a share that it gets more bits.
 _BESIDE_EIGHT_EXPERTS = ("Q2_K", "Q3_K_S", "Q3_K_M", "Q4_K_S", "Q4_K_M", "IQ4_NL", "IQ4_XS")
 # For rows that are no multiple of 256 values.
@@ -128,8 +129,8 @@ def with_imatrix(mix: Mix) -> Mix:
 
 
 def is_quantizable(tensor: Tensor) -> bool:
-    """Vectors, biases, routers, indexers, convolutions and BERT's small tables are always F32."""
-    is_matrix = math.prod(tensor.shape[:-1]) > 1 and not tensor.name.endswith(".bias")
+    """Vectors, biases, norms, routers, indexers, convolutions and BERT's small tables are always F32."""
+    is_matrix = math.prod(tensor.shape[:-1]) > 1 and not tensor.name.endswith((".bias", ".conv.weight"))
     return is_matrix and _role(tensor.name) not in _ALWAYS_F32
 
 
@@ -155,7 +156,10 @@ def file_type_of(file: ModelFile, types: Mapping[str, str]) -> int:
 
 def tensor_types(mix: Mix, file: ModelFile, config: Config) -> dict[str, str]:
     """The format of each of the model's tensors."""
-    values = sorted((name for name in file.tensors if _role(name) == "attn_v"), key=_layer)
+    values, downs = (
+        sorted((name for name in file.tensors if _role(name) == role), key=_layer)
+        for role in ("attn_v", "ffn_down")
+    )
     blocks = file.setting(f"{config.architecture}.block_count", int)
 
     def type_of(tensor: Tensor) -> str:
@@ -168,13 +172,12 @@ def tensor_types(mix: Mix, file: ModelFile, config: Config) -> dict[str, str]:
             return tensor.type
         if role == "output" or (role.endswith("token_embd") and "output.weight" not in file.tensors):
             wanted = "Q8_0" if mix.usual == "Q8_0" else "Q6_K"
-        else:
-            place = (
-                (values.index(tensor.name), len(values))
-                if role == "attn_v"
-                else (_layer(tensor.name), blocks)
-            )
-            wanted = _wanted_type(mix, role, *place, config)
+        elif role == "attn_v":
+            wanted = _wanted_type(mix, role, values.index(tensor.name), len(values), config)
+        else:  # Without experts llama-quantize counts tensors, which tells where some layers have no MLP.
+            is_counted = role == "ffn_down" and not config.experts
+            place = downs.index(tensor.name) if is_counted else _layer(tensor.name)
+            wanted = _wanted_type(mix, role, place, blocks, config)
         return fitting_type(wanted, tensor)
 
     return {name: type_of(tensor) for name, tensor in file.tensors.items()}

@@ -69,6 +69,7 @@ class Family:
     other_names: ClassVar[tuple[str, ...]] = ()  # that other converters give it, for `standardized`
     rope_interleaved: ClassVar[bool] = False  # as in `Config`
     norm_eps_key: ClassVar[str] = "attention.layer_norm_rms_epsilon"
+    is_hybrid: ClassVar[bool] = False  # a layer may have 0 key heads or hidden units, as it lacks that part
     reads_yarn_keys: ClassVar[bool] = False  # llama.cpp applies YaRN's betas and log multiplier
     fuses_experts: ClassVar[bool] = False  # llama.cpp reads ffn_gate_up_exps, so it is not split
 
@@ -128,6 +129,7 @@ class Family:
     # Whole names of tensors that do not follow from `modules`. Each expert's own are stacked first.
     tensor_names: ClassVar[dict[str, str]] = {}
     fused_modules: ClassVar[tuple[str, ...]] = ("ffn_gate_up_exps",)  # the fusions that transformers has
+    peft_refuses: ClassVar[tuple[str, ...]] = ()  # the stems of matrices that PEFT will not adapt
 
     def interpreted(self, config: ModelFile) -> tuple[ModelFile, "Family"]:
         """config.json with its settings under their usual names, and the family that they call for."""
@@ -157,6 +159,10 @@ class Family:
         """For a fused matrix whose parts take turns: its row at each place of the parts, laid end to end."""
         return None
 
+    def module_of(self, stem: str) -> str:
+        """The last entry of `modules` wins, so a family's own come before the usual ones."""
+        return {own: module for module, own in self.modules.items()}[stem]
+
     def has_tower(self, config: Config) -> bool:
         """Whether transformers loads it with a vision tower, which moves the layers that PEFT adapts."""
         return False
@@ -166,9 +172,8 @@ class Family:
     def config(self, keys: Keys) -> Config:
         file = keys.file
         origin = Origin(file.origin(), file.setting(HAS_TOWER, bool) if HAS_TOWER in file.metadata else None)
-        config = gguf_keys.sizes(
-            keys, self.norm_eps_key, family=self, rope_interleaved=self.rope_interleaved, origin=origin
-        )
+        given = {"family": self, "rope_interleaved": self.rope_interleaved, "origin": origin}
+        config = gguf_keys.sizes(keys, self.norm_eps_key, least=0 if self.is_hybrid else 1, **given)
         config = replace(config, **gguf_keys.rope_scaling(keys, config, self.reads_yarn_keys))
         config = replace(config, **self.read_keys(keys, config))
         gguf_keys.check_heads(keys, config)
@@ -197,10 +202,6 @@ class Family:
         module, _, suffix = own.rpartition(".") if own.endswith((".weight", ".bias")) else (own, "", "weight")
         found = self.tensor_names.get(own) or (module in self.modules and f"{self.modules[module]}.{suffix}")
         return prefix + found if found else None
-
-    def module_of(self, stem: str) -> str:
-        """The last entry of `modules` wins, so a family's own come before the usual ones."""
-        return {own: module for module, own in self.modules.items()}[stem]
 
     def converted(self, tensor: Tensor, model: Config, config: ModelFile) -> Tensor:
         """`tensor` has its GGUF name already. Vectors and routers become F32, as in llama.cpp's converter."""

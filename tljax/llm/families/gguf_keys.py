@@ -117,8 +117,8 @@ class Keys:
             raise self.refuse("a model with Hadamard-rotated weights")
 
 
-def sizes(keys: Keys, eps_key: str, **given: Any) -> Config:
-    """What every family has."""
+def sizes(keys: Keys, eps_key: str, least: int, **given: Any) -> Config:
+    """What every family has. A layer has at `least` so many key heads and hidden units."""
     file = keys.file
     embedding = file.tensors.get("token_embd.weight")
     if embedding is None:
@@ -129,9 +129,9 @@ def sizes(keys: Keys, eps_key: str, **given: Any) -> Config:
         raise ValueError(f"{file.path} claims {layers:,} layers but holds {len(file.tensors)} tensors")
     width, heads = keys.positive("embedding_length", int), keys.positive("attention.head_count", int)
     head_dim = keys.positive("attention.key_length", int, width // heads)
-    kv_heads = keys.by_layer("attention.head_count_kv", layers, default=heads)
+    kv_heads = keys.by_layer("attention.head_count_kv", layers, least, heads)
     expert_width = file.setting(f"{keys.architecture}.expert_feed_forward_length", int, 0)
-    ffn_widths = keys.by_layer("feed_forward_length", layers, default=expert_width or None)
+    ffn_widths = keys.by_layer("feed_forward_length", layers, least, expert_width or None)
     rope_dims = keys.positive("rope.dimension_count", int, head_dim)
     return Config(
         architecture=keys.architecture,
@@ -168,7 +168,7 @@ def encoder(keys: Keys) -> Changes:
 
 
 def check_heads(keys: Keys, config: Config) -> None:
-    for kv_heads in config.layer_kv_heads or [config.kv_heads]:
+    for kv_heads in filter(None, config.layer_kv_heads or [config.kv_heads]):
         if config.heads % kv_heads or config.head_dim % 2 or (config.window and config.window.head_dim % 2):
             raise keys.refuse(
                 f"attention with {config.heads} heads of size {config.head_dim} on {kv_heads} key heads",

@@ -6,7 +6,7 @@ import os
 import re
 import statistics
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ from tljax.llm.files.pretrained.safetensors import read_safetensors
 from tljax.llm.files.pretrained.tokenizer import tokenizer_metadata
 from tljax.llm.files.values import decoded, differs_by_rounding, stored_rows
 from tljax.llm.model.adapter import Adapter, LowRank, Targets, check_adapter
-from tljax.llm.model.config import Config
+from tljax.llm.model.config import Config, stem_of
 from tljax.llm.model.forward import Model, targets_of
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -67,6 +67,8 @@ def write_peft(
     check_adapter(adapter, targets)
     check_savable(adapter)
     check_output(folder, "peft")
+    if refused := [name for name in adapter if stem_of(name) in FAMILIES[config.architecture].peft_refuses]:
+        raise ValueError(f"PEFT does not adapt {refused[0]} in a {config.architecture} model{_USE_MERGE}")
     layout = PeftLayout(config, targets)
     has_tower = FAMILIES[config.architecture].has_tower(config) if multimodal is None else multimodal
     prefix = "model.language_model." if has_tower else "model."
@@ -79,7 +81,7 @@ def write_peft(
         a, b = np.asarray(update.a), np.asarray(update.b)
         if a.ndim == 3:
             # PEFT wraps the experts' module once for each parameter, and the down projection's comes last.
-            is_inner = "gate_up" in name and name.replace("gate_up", "down") in updates
+            is_inner = "_up" in name and re.sub("(gate_)?up", "down", name) in updates
             module = target.rpartition(".")[0] + ".base_layer" * is_inner
             a, b = a.reshape(-1, a.shape[-1]), b.transpose(1, 2, 0).reshape(b.shape[1], -1)
             parameters.append(target)
@@ -188,7 +190,7 @@ class PeftFolder:
         names = {layout.module(name, ""): name for name in layout.targets}
         try:
             for module, factors in self._factors.items():
-                target = _target(module, self._factors, self._settings)
+                target = _target(module, self._factors, self._settings, names)
                 if "A" not in factors or "B" not in factors:
                     raise ValueError(f"the adapter has half a pair for {shown(module)}")
                 if (name := names.get(without_prefix(target).removesuffix(".weight"))) is None:
@@ -312,15 +314,16 @@ def _check_settings(settings: ModelFile) -> None:
         raise ValueError(f"{settings.path}: {refused[0]} = {shown(values[refused[0]])} is not supported")
 
 
-def _target(module: str, modules: dict[str, Any], settings: ModelFile) -> str:
+def _target(module: str, modules: dict[str, Any], settings: ModelFile, known: Collection[str]) -> str:
     """The experts' two parameters share a module, so only the nesting or the settings tell them apart."""
+    first = "up_proj" if any(name.endswith(".experts.up_proj") for name in known) else "gate_up_proj"
     if module.endswith(".experts.base_layer"):
-        return module.removesuffix("base_layer") + "gate_up_proj"
+        return module.removesuffix("base_layer") + first
     if not module.endswith(".experts"):
         return module
     down, listed = f"{module}.down_proj", settings.metadata.get("target_parameters")
     named = isinstance(listed, list) and any(f".{down}".endswith(f".{name}") for name in listed)
-    return down if named or f"{module}.base_layer" in modules else f"{module}.gate_up_proj"
+    return down if named or f"{module}.base_layer" in modules else f"{module}.{first}"
 
 
 def _scale(settings: ModelFile, target: str, rank: int) -> float:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tljax.llm.families import FAMILIES
+from tljax.llm.families.family import Family
 from tljax.llm.model.adapter import Adapter, LowRank, Targets
 from tljax.llm.model.config import Config, stem_of
 
@@ -26,7 +26,8 @@ class PeftLayout:
     """`targets` are the model's matrices as transformers fuses them, but under GGUF's names."""
 
     def __init__(self, config: Config, targets: Targets) -> None:
-        self._config, self._family = config, FAMILIES[config.architecture]
+        assert isinstance(config.family, Family)
+        self._config, self._family = config, config.family
         self._ours = {name: self._parts(name, targets) for name in targets}
         shapes = {
             part: (*targets[name][:-2], rows, targets[name][-1])

@@ -115,8 +115,8 @@ class Config:
     per_layer_width: int = 0  # of each layer's own embedding
     pooling: str | None = None  # "mean", "cls" or "last", for a model that embeds texts
     causal: bool = True  # an encoder is not: its tokens see later ones, and it predicts none
-    layer_kv_heads: tuple[int, ...] | None = None  # where layers differ; `kv_heads` is then the largest
-    layer_ffn_widths: tuple[int, ...] | None = None  # likewise for `ffn_width`
+    layer_kv_heads: tuple[int, ...] | None = None  # where layers differ, with 0 for no attention
+    layer_ffn_widths: tuple[int, ...] | None = None  # likewise; `kv_heads` and `ffn_width` are the largest
     origin: Origin = field(default=Origin(), compare=False, repr=False)
     family: Layers = field(kw_only=True, repr=False)
 

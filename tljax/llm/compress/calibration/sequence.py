@@ -20,7 +20,10 @@ from tljax.ops.precision import fastest_activations
 from tljax.quant import QTensor
 
 # The maps whose outputs are added to the residual stream, and the site of what was added before them.
-_WRITERS = {"attn_output": None, "ssm_out": None, "ffn_down": "attn_out", "ffn_down_exps": "attn_out"}
+_WRITERS = {
+    **dict.fromkeys(("attn_output", "ssm_out", "shortconv.out_proj")),
+    **dict.fromkeys(("ffn_down", "ffn_down_exps"), "attn_out"),
+}
 _LAST_MAPS = (*_WRITERS, "ffn_down_shexp")
 _EMBEDDING = "token_embd.weight"
 # A tied head is the embedding too, where every direction of error counts alike.
@@ -135,7 +138,7 @@ class _Layer:
         if stem not in _WRITERS or self._block.post_norms or isinstance(self._block, WiredBlock):
             return None
         missing = by_token(flow.x for flow in self._original) - by_token(flow.x for flow in self._flows)
-        if site := _WRITERS[stem]:
+        if (site := _WRITERS[stem]) and site in seen:  # A layer may have no mixer.
             missing += by_token(own[site] for own in self._seen) - seen[site]
         return missing / np.float32(self._block.residual_scale)
 

@@ -24,7 +24,7 @@ _SKIPPED = re.compile(
     r"\..*|.*\.rotary_emb\.inv_freq"
     r"|((nomic_)?bert\.)?(pooler\..*|embeddings\.position_ids)|cls\.(predictions|seq_relationship)\..*"
 )
-_PREFIX = re.compile(r"(model\.|language_model\.|(nomic_)?bert\.)*")
+_PREFIX = re.compile(r"(model\.|language_model\.|backbone\.|(nomic_)?bert\.)*")
 
 
 def check_checkpoint(folder: Path) -> None:
