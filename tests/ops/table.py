@@ -85,6 +85,19 @@ def attention(name, args, **options):
     return Case(name, args, functools.partial(f.attention, **options), None, in_torch, options)
 
 
+def sparse_attention(args):
+    def mask(indices, keys):
+        return (indices[..., None] == keys).any(-2)[..., None, :, :]
+
+    def in_torch(t, q, k, v, indices):
+        return attention("attention", args).torch(t, q, k, v, mask(indices, t.arange(k.shape[-3])))
+
+    def formula(q, k, v, indices):
+        return f.attention(q, k, v, mask(indices, np.arange(k.shape[-3])))
+
+    return Case("sparse_attention", args, formula, None, in_torch)
+
+
 def capped_attention(name, args, **options):
     def in_torch(t, q, k, v, bias):
         scores = t.einsum("qhd,khd->hqk", q, k) * q.shape[-1] ** -0.5
@@ -287,6 +300,8 @@ CASES = [
                    causal=True),
     *(capped_attention(f"attention-capped-{causal}", (*(normal(4, 2, n) for n in (2, 2, 1)), normal(4, 4)),
                        causal=causal, window=2, softcap=0.8) for causal in (False, True)),
+    sparse_attention((normal(2, 3, 4, 2), normal(2, 4, 2, 2), normal(2, 4, 2, 1),
+                      np.array([[[0, -1], [3, 1], [1, 2]], [[2, 0], [4, 3], [0, 3]]]))),
 
     Case("causal_conv1d", (normal(2, 3, 2), normal(2, 3), normal(2, 2, 2)), f.causal_conv1d, None,
          lambda t, x, w, past: t.nn.functional.conv1d(t.cat([past, x], 1).mT, w[:, None], groups=2).mT),

@@ -2,6 +2,7 @@
 
 from tljax.ops.arithmetic import add, clamp, div, eq, ge, gt, le, lt, mul, neq, pow, rem, sub, where
 from tljax.ops.causal_convolution import causal_conv1d
+from tljax.ops.chosen_attention import sparse_attention
 from tljax.ops.clamped_swiglu import clamped_swiglu
 from tljax.ops.convolution import conv2d
 from tljax.ops.creation import cast, causal_mask, detach, new, ones, randn, zeros
@@ -96,6 +97,7 @@ __all__ = [
     "sin",
     "slice",
     "softmax",
+    "sparse_attention",
     "sqrt",
     "squeeze",
     "sub",

@@ -23,6 +23,16 @@ def with_published_layers(config):
     return config | {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
 
 
+def with_published_layer_types(method):
+    """transformers renames Qwen 4's attention layers, and the converter then switches their indexer off."""
+
+    def call(self):
+        self.hparams["layer_types"] = [own.replace("indexed", "full") for own in self.hparams["layer_types"]]
+        method(self)
+
+    return call
+
+
 def convert(source, folder):
     import conversion
 
@@ -35,6 +45,8 @@ def convert(source, folder):
     for kind in (converter, getattr(converter, "Ministral3Model", converter)):
         kind.set_vocab = kind.set_vocab if config["model_type"].endswith("bert") else kind._set_vocab_gpt2
         kind.get_vocab_base_pre = lambda *_: "gpt-2"
+    if config["model_type"].startswith("qwen4"):
+        converter.set_gguf_parameters = with_published_layer_types(converter.set_gguf_parameters)
     sys.argv = ["convert", folder, "--outtype", "f32", "--outfile", f"{folder}/converted.gguf"]
     sys.argv += ["--no-mtp"] * config["model_type"].startswith(("qwen3_5", "qwen3_next", "qwen4"))
     sys.argv += ["--sentence-transformers-dense-modules"]

@@ -27,6 +27,14 @@ TOLERANCE, CONTEXT = 1e-3, 256
 TEXT = "".join(generated_texts(60)) + "."
 
 
+def skip_if_llama_cpp_is_older(llama_cpp, path, variant):
+    """conda-forge's programs do not know these yet. Any other architecture that they refuse is a failure."""
+    if variant.ours.config.architecture in ("qwen4exp",):
+        done = subprocess.run([llama_cpp("llama-tokenize"), "-m", path, "-p", "a"], capture_output=True)
+        if b"unknown model architecture" in done.stderr:
+            pytest.skip(f"the programs in LLAMA_CPP_BIN are older than {variant.ours.config.architecture}")
+
+
 @pytest.fixture(scope="session")
 def convert(llama_cpp_source):
     command = [sys.executable, Path(__file__).with_name("converter.py"), llama_cpp_source]
@@ -91,6 +99,7 @@ def test_the_converter_writes_the_same_model_and_llama_quantize_the_same_mix(
     np.testing.assert_allclose(converted(TOKENS), variant.ours(TOKENS), atol=1e-4)
     path, file = tmp_path / "f32.gguf", open_model(variant.folder)
     write_gguf(path, file.metadata, file.tensors)
+    skip_if_llama_cpp_is_older(llama_cpp, path, variant)
     for mix in ("Q4_K_M", "Q3_K_M", "Q2_K", "IQ4_XS", "Q4_K_S", "Q5_K_M"):
         subprocess.run(
             [llama_cpp("llama-quantize"), path, tmp_path / "q.gguf", mix, "1"],
@@ -105,6 +114,7 @@ def test_the_converter_writes_the_same_model_and_llama_quantize_the_same_mix(
 def test_a_quantized_file_and_its_adapter_give_llama_cpp_s_perplexity(variant, llama_cpp, tmp_path):
     path, adapter = tmp_path / "model.gguf", tmp_path / "adapter.gguf"
     llm.quantize_file(variant.folder, path, "Q4_K_M")
+    skip_if_llama_cpp_is_older(llama_cpp, path, variant)
     (tmp_path / "text").write_bytes(TEXT.encode())
     model, tokenizer = llm.load(path)
     # Records of about one length need one program.

@@ -92,6 +92,8 @@ _ROLES = {
     "attn_qkv_gate": "attn_v",
     "ffn_down_exps": "ffn_down",
     "ffn_down_shexp": "ffn_down",
+    "hc_ffn_down": "ffn_down",  # llama-quantize looks for that text anywhere in a name
+    "hc_ffn_down_inject": "ffn_down",
 }
 _ALWAYS_F32 = ("position_embd", "token_types", "ffn_gate_inp", "ssm_conv1d", "indexer")
 _ALWAYS_F32 += ("ssm_a", "ssm_d", "ssm_norm")

@@ -14,12 +14,13 @@ import numpy as np
 
 from tljax._extras import require
 from tljax.llm.files import ModelFile, Tensor, write_gguf
-from tljax.llm.files.disk import writing_to
+from tljax.llm.files.disk import Joined, Span, writing_to
 from tljax.llm.files.model_file import FLOAT_DTYPES
 from tljax.llm.files.values import decoded, naming, row_blocks, stored_rows
 from tljax.quant.quantizer import encode
 
 _QUANTIZATION_VERSION = 2  # of ggml's block layouts
+_MOST_READ = 1 << 28  # bytes of a matrix at once
 
 
 def metadata_for(file: ModelFile, file_type: int) -> dict[str, Any]:
@@ -35,6 +36,8 @@ def converted(tensor: Tensor, type: str) -> Tensor:
     """`tensor` rounded to another type. The work is done when it is read."""
 
     def read() -> np.ndarray:
+        if isinstance(tensor.read, Span | Joined) and len(tensor.shape) == 2 and tensor.nbytes > _MOST_READ:
+            return _in_pieces(tensor, tensor.read, type)
         stored = stored_rows(tensor)
         with naming(tensor.name):
             if tensor.type in FLOAT_DTYPES:
@@ -46,6 +49,22 @@ def converted(tensor: Tensor, type: str) -> Tensor:
 
     is_kept = type == tensor.type and type not in FLOAT_DTYPES
     return tensor if is_kept else replace(tensor, type=type, read=read)
+
+
+def _in_pieces(tensor: Tensor, source: Span | Joined, type: str) -> np.ndarray:
+    """Holds only the result whole. A table of n-grams may take 100 GB before it is rounded."""
+    (n, k), size = tensor.shape, tensor.nbytes // tensor.shape[0]
+    out, step = (
+        np.empty(replace(tensor, type=type).nbytes, np.uint8).reshape(n, -1),
+        max(_MOST_READ // size, 1),
+    )
+    for first in range(0, n, step):
+        rows = out[first : first + step]
+        piece = replace(
+            tensor, shape=(len(rows), k), read=source.part(first * size, len(rows) * size).__call__
+        )
+        rows[:] = converted(piece, type).read().reshape(rows.shape)
+    return out.ravel()
 
 
 def write_model(

@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from tljax.llm.families import family_of
 from tljax.llm.families.gguf_keys import Keys
 from tljax.llm.files import ModelFile, Tensor, open_model
-from tljax.llm.files.disk import Span
+from tljax.llm.files.disk import Joined, Span
 from tljax.llm.files.model_file import FLOAT_DTYPES, shown
 from tljax.llm.model.config import Config, model_slots
 from tljax.llm.model.forward import Model, fields_from
@@ -105,7 +105,7 @@ def _read_shards(name: str, tensor: Tensor, mesh: Mesh, readers: Executor) -> QT
     """Reads the rows that this process's devices hold, each once."""
     plan = planned(name, QTensor.abstract(tensor.type, tensor.shape), mesh)
     spec, shape = plan.whole, plan.data.shape
-    part = tensor.read.part if isinstance(tensor.read, Span) else _in_memory(tensor.read())
+    part = tensor.read.part if isinstance(tensor.read, Span | Joined) else _in_memory(tensor.read())
 
     @functools.cache
     def rows(*ranges: range) -> np.ndarray:
@@ -132,7 +132,7 @@ def _fill(pieces: Iterable[_Piece], readers: Executor) -> None:
 
 
 def _whole(room: np.ndarray, read: Callable[[], np.ndarray], spec: Spec) -> Iterable[_Piece]:
-    return _pieces(room, read.part, spec) if isinstance(read, Span) else [_Piece(room, read, spec)]
+    return _pieces(room, read.part, spec) if isinstance(read, Span | Joined) else [_Piece(room, read, spec)]
 
 
 def _pieces(
