@@ -14,6 +14,7 @@ from benchmarks import peers
 SUITES = (
     "models",
     "architectures",
+    "gpt_oss",
     "kernels",
     "builds",
     "arm",

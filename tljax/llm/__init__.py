@@ -21,6 +21,7 @@ from tljax.llm.model.pooling import pooled
 from tljax.llm.model.sampling import Sample, sample
 from tljax.llm.model.scoring import log_probs
 from tljax.llm.text import Tokenizer
+from tljax.llm.text.harmony import parse_harmony
 
 __all__ = [
     "Cache",
@@ -45,6 +46,7 @@ __all__ = [
     "loglikelihood",
     "lora",
     "merge",
+    "parse_harmony",
     "perplexity",
     "pooled",
     "quantize_file",

@@ -11,6 +11,7 @@ from tljax.llm.families import checkpoint_config, gguf_keys
 from tljax.llm.families.checkpoint_config import RopeSettings, Written
 from tljax.llm.families.gguf_keys import Changes, Keys
 from tljax.llm.files.model_file import HAS_TOWER, ModelFile, Tensor, shown
+from tljax.llm.model.adapter import Adapter, LowRank, Targets
 from tljax.llm.model.attention import Attention
 from tljax.llm.model.block import Block, FeedForward
 from tljax.llm.model.config import Config, Origin, stem_of
@@ -162,6 +163,14 @@ class Family:
     def module_of(self, stem: str) -> str:
         """The last entry of `modules` wins, so a family's own come before the usual ones."""
         return {own: module for module, own in self.modules.items()}[stem]
+
+    def split_targets(self, targets: Targets, model: Config) -> Targets:
+        """The matrices of transformers that `regrouped` makes several of these `targets` from."""
+        return {}
+
+    def split_update(self, name: str, update: LowRank, model: Config) -> Adapter:
+        """An update to one of those, as updates to its parts."""
+        raise NotImplementedError
 
     def has_tower(self, config: Config) -> bool:
         """Whether transformers loads it with a vision tower, which moves the layers that PEFT adapts."""

@@ -203,6 +203,8 @@ class PeftFolder:
                 if name.endswith("ffn_gate_inp") and not target.endswith("proj"):
                     target += ".weight"
                 adapter[name] = LowRank(a, b, _scale(self._settings, target, b.shape[-1]))  # type: ignore[arg-type]
+                if "m" in factors and name in layout.split:
+                    raise ValueError(f"DoRA is not supported on {shown(target)}, which a GGUF holds in parts")
                 if "m" in factors:  # As the b of an update, they are reordered and joined like its rows.
                     magnitudes[name] = LowRank(np.ones((1, k), np.float32), factors["m"][:, None])  # type: ignore[arg-type]
             for found in (adapter, magnitudes):

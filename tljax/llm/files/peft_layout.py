@@ -44,13 +44,18 @@ class PeftLayout:
         for name, parts in theirs.items():
             *stack, _, k = shapes[next(iter(parts))]
             self.targets[name] = (*stack, sum(parts.values()), k)
+        self.split = self._family.split_targets(targets, config)
+        self.targets |= self.split
         self._apart = {part: {part: shape[-2]} for part, shape in shapes.items()}
 
     def exported(self, adapter: Adapter) -> dict[str, LowRank]:
         return self._moved(adapter, self._ours, self._theirs, undo=True)
 
     def imported(self, adapter: Adapter) -> dict[str, LowRank]:
-        return self._moved(adapter, self._theirs, self._ours, undo=False)
+        found = {name: update for name, update in adapter.items() if name not in self.split}
+        for name in adapter.keys() & self.split.keys():
+            found |= self._family.split_update(name, adapter[name], self._config)
+        return self._moved(found, self._theirs, self._ours, undo=False)
 
     def module(self, name: str, prefix: str) -> str:
         """The path of a target's module. For experts, that of their parameter."""
