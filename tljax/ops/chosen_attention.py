@@ -11,12 +11,14 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from tljax.ops._arrays import as_float, as_indices, check_number, widen, with_rank
+from tljax.ops._lowering import with_cpu_lowering
 from tljax.ops._op import op, saturated
 from tljax.ops._rule import Gradients, apply_rule
 from tljax.ops._sharding import Spec, merged, sharded, spec_of
-from tljax.ops.attention_kernels import dense
+from tljax.ops.attention_kernels import blocked, dense
+from tljax.ops.attention_kernels.blocked import Scaled
 from tljax.ops.attention_kernels.dense import Watch
-from tljax.ops.attention_kernels.scores import Settings
+from tljax.ops.attention_kernels.scores import Settings, by_group
 from tljax.ops.dot_attention import attention, each_sink
 from tljax.ops.recomputation import always_kept
 
@@ -50,9 +52,16 @@ def sparse_attention(
     return _attend(q, k, v, indices, how).astype(jnp.result_type(q, k, v))
 
 
-def attend_to(q: Array, k: Array, v: Array, indices: Array, scale: float, watch: Watch = None) -> Array:
-    """A model's `sparse_attention`, in float32. A watched pattern has a column for every key."""
+def attend_to(
+    q: Array, k: Array, v: Array, indices: Array, scale: float, watch: Watch, cached: Array | None
+) -> Array:
+    """`sparse_attention` on `chosen_keys`, in float32. A watched pattern has a column for every key.
+
+    If k and v are a cache, `cached` has the queries' positions in it.
+    """
     how = Settings(scale, causal=False, precision="highest")
+    if not watch and cached is not None and q.size:
+        return _in_cache(q, k, v, indices, cached, how=how)[0]
     if not watch:
         return _attend(q, k, v, indices, how)
     unseen = jnp.zeros((*indices.shape[:-1], k.shape[-3] + 1), bool)
@@ -99,6 +108,36 @@ def _attend(q: Array, k: Array, v: Array, indices: Array, how: Settings) -> Arra
     return apply_rule(
         lambda *saved: (_over_batch(mix, batch_axes)(*saved), saved), backward, q, k, v, indices
     )
+
+
+def _plain_in_cache(q: Array, k: Array, v: Array, indices: Array, _: Array, how: Settings) -> list[Array]:
+    return [_attend(q, k, v, indices, how)]
+
+
+def _in_cache_on_cpu(q: Array, k: Array, v: Array, indices: Array, positions: Array, how: Settings) -> Any:
+    """While a text is short enough for every key to be chosen, reading them in order is much faster."""
+    slots, side = k.shape[-3], blocked.block_side(q, 0, "cpu")
+    size = min(side, slots)
+
+    def read(block: Any) -> tuple[Scaled, Scaled, Array]:
+        first = jnp.minimum(block * size, slots - size)  # The last block overlaps the one before it.
+        parts = (lax.dynamic_slice_in_dim(x, first, size, -3) for x in (k, v))
+        keys, values = (blocked.narrow(by_group(x, k.shape[-2]), None) for x in parts)
+        held = first + _counting(size, positions.ndim)
+        return keys, values, jnp.where(held >= block * size, held, -1)
+
+    def sight(places: Array) -> tuple[int, Any]:
+        return 0, places.max() // size + 1
+
+    def in_order() -> list[Array]:
+        sinks, causal = each_sink(None, q), how._replace(causal=True)
+        return [blocked.attend(q, positions, sinks, v.shape[-2:], read, sight, causal, side)[0]]
+
+    gathering = functools.partial(_plain_in_cache, q, k, v, indices, positions, how)
+    return lax.cond(positions.max() < indices.shape[-1], in_order, gathering)
+
+
+_in_cache = with_cpu_lowering("sparse_attention", _plain_in_cache, _in_cache_on_cpu, (0,), native=False)
 
 
 def chosen_keys(queries: Array, blocks: Array, positions: Array, size: int, budget: int) -> Array:

@@ -112,7 +112,7 @@ def embed_and_place(
     if config.ends.embeds_each_layer:
         if tokens is None:
             raise ValueError(
-                "this model has an embedding for each layer, so it needs token ids and not embeddings alone: "
+                "this model's layers look up embeddings, so it needs token ids and not embeddings alone: "
                 'give ids and change their embeddings with a hook on "embed", or pass tokens= to '
                 "hidden_states"
             )

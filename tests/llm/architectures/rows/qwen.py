@@ -13,6 +13,15 @@ def vl_moe(dim, sections):
     return image | {"head_dim": dim, "num_hidden_layers": 1, NESTED: "qwen3_vl_moe"}
 
 
+def qwen4(streams, rank, budget, block_size, ngram_size):
+    """With fewer heads, the indexer would often score blocks 0, and each program break the tie in its way."""
+    sizes = {"n_heads": 16, "kv_heads": 1, "head_dim": 16, "budget": budget, "compress_ratio": block_size}
+    ngrams = {"ngram_size": ngram_size, "heads_per_ngram": 2}
+    table = {"ple_layer_ids": [1], "ngram_vocab_size_base": 200, "split_ngram_parts": 4}
+    own = {"hc_count": streams, "hc_lowrank": rank, "output_gate_type": "sigmoid"}
+    return {f"indexer_{name}": size for name, size in sizes.items()} | ngrams | table | own
+
+
 NEXT = rope(partial_rotary_factor=0.25)
 ROWS = {
     "qwen2": ("qwen2", TIED, {}),
@@ -54,5 +63,18 @@ ROWS = {
         delta_net(4, 8, 32)
         | experts(4, 3, 256)
         | {"shared_expert_intermediate_size": 256, NESTED: "qwen3_5_moe"},
+    ),
+    "qwen4exp": (
+        "qwen4_exp_text",
+        delta_net(2, 4, 16)
+        | experts(4, 2, 32)
+        | qwen4(2, 32, 12, 4, 3)
+        | {"shared_expert_intermediate_size": 32},
+        delta_net(4, 8, 32)
+        | experts(4, 3, 256)
+        | qwen4(3, 64, 48, 3, 5)
+        | {"shared_expert_intermediate_size": 256, "ple_conv_kernel_size": 2, NESTED: "qwen4_exp"}
+        # After another layer, the streams that meet the n-grams differ.
+        | {"layer_types": ["full_attention", "linear_attention"], "ple_layer_ids": [2]},
     ),
 }
