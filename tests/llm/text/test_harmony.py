@@ -11,9 +11,8 @@ from tests.llm.data.test_real_templates import TOOLS, their_text
 from tests.llm.text.tiny_tokenizers import CONTROL, make_tokenizer
 from tests.llm.tiny_models import tokenizer_metadata
 from tljax import llm
-from tljax.llm import data, generation
+from tljax.llm import data, generation, parse_harmony
 from tljax.llm.decoding import Decoder
-from tljax.llm.text.harmony import parse_harmony
 
 THOUGHT = "<|channel|>analysis<|message|>Look it up.<|end|><|start|>assistant"
 FINAL = "<|channel|>final<|message|>At six."

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 
+import jax.numpy as jnp
 import numpy as np
 
 from tljax.llm.families import gguf_keys
@@ -10,6 +11,7 @@ from tljax.llm.families.checkpoint_config import RopeSettings, Written
 from tljax.llm.families.family import Family, Reordering
 from tljax.llm.families.gguf_keys import Changes, Keys
 from tljax.llm.files.model_file import FLOAT_DTYPES, ModelFile, Tensor, shown, transposed
+from tljax.llm.model.adapter import Adapter, LowRank, Targets
 from tljax.llm.model.block import Block, Slots
 from tljax.llm.model.config import Config, Latent, Routing
 from tljax.llm.model.ends import Ends
@@ -57,6 +59,7 @@ class DeepSeek2(Family):
         "self_attn.q_b_proj": "attn_q_b",
         "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
         "self_attn.kv_a_layernorm": "attn_kv_a_norm",
+        "self_attn.kv_b_proj": "attn_kv_b",
         "self_attn.k_b_proj": "attn_k_b",
         "self_attn.v_b_proj": "attn_v_b",
         "mlp.shared_experts.gate_proj": "ffn_gate_shexp",
@@ -144,6 +147,19 @@ class DeepSeek2(Family):
             else:
                 found.append(tensor)
         return found, {}
+
+    def split_targets(self, targets: Targets, model: Config) -> Targets:
+        assert model.latent and model.rope_dims
+        shape = model.heads * (model.head_dim - model.rope_dims + model.latent.value_dim), model.latent.rank
+        return {name.replace("_k_b", "_kv_b"): shape for name in targets if name.endswith(".attn_k_b")}
+
+    def split_update(self, name: str, update: LowRank, model: Config) -> Adapter:
+        assert model.latent
+        a = jnp.broadcast_to(update.a, (model.heads, *update.a.shape))
+        b = update.b.reshape(model.heads, -1, len(update.a))
+        k, v = b[:, : -model.latent.value_dim], b[:, -model.latent.value_dim :]
+        parts = {"_k_b": replace(update, a=k.mT, b=a.mT), "_v_b": replace(update, a=a, b=v)}
+        return {name.replace("_kv_b", part): own for part, own in parts.items()}
 
     def reordering(self, stem: str, shape: tuple[int, ...], model: Config) -> Reordering:
         """The checkpoint's rope pairs neighbours already."""
