@@ -93,6 +93,7 @@ def abstract(mesh, shape, *spec, dtype=np.float32):
 # The ops that state their results' sharding.
 STATED = {"reshape", "slice", "narrow", "cat", "repeat_interleave", "get", "set", "embedding", "matmul"}
 STATED |= {"conv2d", "max_pool2d", "avg_pool2d", "rope", "causal_conv1d", "gated_delta_rule", "sample"}
+STATED |= {"selective_scan"}
 
 
 @pytest.mark.slow
@@ -108,6 +109,10 @@ def test_values_whichever_axis_of_the_first_operand_is_split(case):
 
 def delta_rule(x):
     return tl.gated_delta_rule(x, x, x, -abs(x[..., 0]), x[..., 1])[0]
+
+
+def scan(x):
+    return tl.selective_scan(x, abs(x[..., 0]), -tl.ones(4), x[..., :2, :], x[..., 2:, :])[0]
 
 
 # Functions of a batch, and the shape of one example.
@@ -126,6 +131,7 @@ OF_A_BATCH = {
     "attention": (lambda x: tl.attention(x, x, x, causal=True, sinks=tl.ones(8)), (300, 8, 4)),
     "causal_conv1d": (lambda x: tl.causal_conv1d(x, tl.ones((4, 3))), (5, 4)),
     "gated_delta_rule": (delta_rule, (3, 2, 4)),
+    "selective_scan": (scan, (3, 4, 2)),
     "dropout": (lambda x: tl.dropout(x, key=jax.random.key(0)), (4,)),
     "sample": (lambda x: x * tl.sample(x, 0.7, 0.9, 3, key=jax.random.key(0))[:, None], (6,)),
 }

@@ -65,6 +65,43 @@ def test_the_backward_pass_keeps_no_state_for_each_token():
     assert "lapack" not in compiled.as_text()  # Its batched calls can deadlock.
 
 
+def scan_by_token(x, dt, a, b, c, state):
+    def step(state, token):
+        x, dt, b, c = token
+        state = state * jnp.exp(dt * a[None])[..., None, None] + jnp.einsum("bh,bhn,bhp->bhnp", dt, b, x)
+        return state, jnp.einsum("bhn,bhnp->bhp", c, state)
+
+    b, c = (jnp.repeat(own, len(a) // own.shape[2], 2) for own in (b, c))
+    state, out = jax.lax.scan(step, state, [own.swapaxes(0, 1) for own in (x, dt, b, c)])
+    return out.swapaxes(0, 1), state
+
+
+def scan_operands(seq, size=20, dim=70):
+    """The heads forget hardly at all, slowly and at once."""
+    dt, a = np.abs(normal(2, seq, 6, seed=2)), -np.float32([1e-3, 0.3, 300] * 2)
+    b, c = (normal(2, seq, 2, size, seed=seed) for seed in (3, 4))
+    return normal(2, seq, 6, dim, seed=1), dt, a, b, c, normal(2, 6, size, dim, seed=6)
+
+
+@pytest.mark.parametrize("kernel", ["native", "xla"])
+@pytest.mark.parametrize("seq", [1, 150])
+def test_the_scan_and_its_gradients_equal_the_recurrence(monkeypatch, kernel, seq):
+    monkeypatch.setenv("TLJAX_KERNEL", kernel)
+    ours, expected = (both_passes(rule, scan_operands(seq)) for rule in (tl.selective_scan, scan_by_token))
+    for got, wanted in zip(ours, expected, strict=True):
+        assert relative_error(got, np.asarray(wanted)) < 1e-4
+    x, dt, *others, state = scan_operands(seq)
+    np.testing.assert_array_equal(tl.selective_scan(x, 0 * dt, *others, state)[1], state)
+
+
+def test_the_scan_s_backward_pass_keeps_no_state_for_each_token():
+    seq, dim = 1024, 128
+    heads, dt = np.zeros((seq, 1, dim), np.float32), np.zeros((seq, 1), np.float32)
+    gradient = jax.jit(jax.grad(lambda *arrays: (tl.selective_scan(*arrays)[0] ** 2).sum(), range(5)))
+    compiled = gradient.lower(heads, dt, dt[0], heads, heads).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < seq * dim * dim * 4 / 8
+
+
 @pytest.mark.parametrize("kernel", ["native", "xla"])
 @pytest.mark.parametrize(("seq", "size"), [(1, 4), (40, 4), (3, 1)])
 def test_the_convolution_and_its_gradients_equal_xla_s(monkeypatch, kernel, seq, size):

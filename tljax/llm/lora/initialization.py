@@ -20,6 +20,8 @@ _IN_THEIR_PLACE = (
     "attn_qkv_gate",
     "ssm_in",
     "ssm_out",
+    "shortconv.in_proj",
+    "shortconv.out_proj",
     "ffn_gate_shexp",
     "ffn_up_shexp",
     "ffn_down_shexp",
@@ -38,8 +40,8 @@ def init(
 
     Updates are scaled by `alpha / rank`, and `alpha` defaults to twice the rank. A target is a matrix of
     every layer ("attn_q") or of one ("blk.0.attn_q"), or "token_embd" or "output" where those are not tied.
-    The default stands for the large maps of any layer, recurrent ones too. Experts must be named, as in
-    "ffn_down_exps", since each gets an update of its own.
+    The default stands for the large maps of any layer, recurrent ones too, except Mamba's "ssm_out". Experts
+    must be named, as in "ffn_down_exps", since each gets an update of its own.
     """
     scale = checked_alpha(rank, alpha) / rank
     chosen = choose_targets(targets_of(model), targets)
@@ -73,7 +75,10 @@ def choose_targets(available: Targets, wanted: str | Iterable[str]) -> Targets:
     chosen: set[str] = set()
     wanted = (wanted,) if isinstance(wanted, str) else tuple(wanted)
     if wanted == LINEAR_LAYERS:
-        wanted = tuple({stem_of(name) for name in available} & {*LINEAR_LAYERS, *_IN_THEIR_PLACE})
+        known = set(map(stem_of, available))
+        is_mamba = {stem for stem in known if stem.startswith("ssm_")} == {"ssm_in", "ssm_out"}
+        # Mamba's fused kernels in PyTorch pass over an update to the output map, so PEFT may refuse one.
+        wanted = tuple(known & {*LINEAR_LAYERS, *_IN_THEIR_PLACE} - ({"ssm_out"} if is_mamba else set()))
     for target in wanted:
         found = {name for name in available if target in (name, stem_of(name))}
         if not found and target in ("token_embd", "output"):
