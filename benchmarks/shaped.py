@@ -28,7 +28,7 @@ class Shaped:
     name: str
     architecture: str
     keys: Mapping[str, Any] = field(repr=False)  # the GGUF's, without the architecture's prefix
-    vocabulary: str  # one that llama.cpp keeps for its tests, which is filled up to `vocab_size`
+    vocabulary: str  # a BPE one from llama.cpp's tests, which is filled up to `vocab_size`
     vocab_size: int
     optional: tuple[str, ...] = ()  # the ends of the names of tensors that it has but need not have
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from tljax.llm.files import ModelFile, Tensor
 from tljax.llm.files.loading import read_config
-from tljax.llm.model.attention import Attention
 from tljax.llm.model.block import Mixer
 from tljax.llm.model.cache import state_types
 from tljax.llm.model.config import Config
@@ -76,7 +75,8 @@ def _further_parts(config: Config) -> dict[str, list[str]]:
 
 
 def _recurrent_bytes(mixer: Mixer) -> int:
-    return 0 if isinstance(mixer, Attention) else _bytes(mixer.state_types((), 1, np.float32))
+    """Only a recurrence overwrites its state even in the shortest text."""
+    return _bytes(mixer.state_types((), 1, np.float32)) if mixer.overwrites(1) else 0
 
 
 def _bytes(types: Any) -> int:
