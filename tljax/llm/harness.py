@@ -1,10 +1,11 @@
 """A back end for lm-evaluation-harness, which comes with the `harness` extra."""
 
 import hashlib
+import itertools
 import json
 import operator
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,6 +24,7 @@ else:
 
 _BATCH_ROWS = 16
 _BATCH_TOKENS = 32_768  # A batch of long prompts has fewer rows, so that its KV cache stays small.
+_BLOCK_TOKENS = 1 << 20  # of requests that are scored before their results go to lm-eval's cache
 _USUAL_TOKENS = 256  # to generate, as in lm-eval's own back ends
 # A task's settings, by their names in `generate`.
 _SETTINGS = {"top_p": "top_p", "top_k": "top_k", "min_p": "min_p", "repetition_penalty": "repeat_penalty"}
@@ -63,14 +65,14 @@ class Harness(LM):
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
         encoder = PairEncoder(self.tokenizer)
-        pairs = [encoder.encode(*request.args, as_lm_eval=True) for request in requests]
+        pairs = [encoder.encode(own.args[0], own.args[1], as_lm_eval=True) for own in requests]
         if (longest := max((len(pair.continuation) for pair in pairs), default=0)) > self.max_length:
             raise ValueError(
                 f"a continuation of {longest:,} tokens does not fit the `max_length` of {self.max_length:,}"
             )
         contexts = self._cut([(context, self.max_length + 1 - len(rest)) for context, rest in pairs])
-        pairs = [Request(context, pair.continuation) for context, pair in zip(contexts, pairs, strict=True)]
-        return self._cached("loglikelihood", requests, list(map(tuple, self._scores(pairs))))
+        parts = [[Request(context, pair.continuation)] for context, pair in zip(contexts, pairs, strict=True)]
+        return self._scored("loglikelihood", requests, parts, lambda scores: tuple(scores[0]))
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
         encoder, utils = PairEncoder(self.tokenizer), require("lm_eval.utils", "harness")
@@ -79,10 +81,12 @@ class Harness(LM):
             each = utils.get_rolling_token_windows(list(encoder.ids(text)), encoder.start, self.max_length, 1)
             return [Request(*map(tuple, utils.make_disjoint_window(window))) for window in each]
 
-        texts = [windows(*request.args) for request in requests]
-        scores = iter(self._scores([window for text in texts for window in text]))
-        totals = [float(sum(next(scores).log_prob for _ in text)) for text in texts]
-        return self._cached("loglikelihood_rolling", requests, totals)
+        def total(scores: list[Score]) -> float:
+            return float(sum(score.log_prob for score in scores))
+
+        return self._scored(
+            "loglikelihood_rolling", requests, [windows(*own.args) for own in requests], total
+        )
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
         encoder, settings = PairEncoder(self.tokenizer), [self._settings(own.args[1]) for own in requests]
@@ -172,9 +176,25 @@ class Harness(LM):
             )
         return [ids[-room:] for ids, room in contexts]
 
-    def _scores(self, requests: Sequence[Request]) -> list[Score]:
-        with self._bar(len(set(requests))) as bar:
-            return score_all(self.model, requests, bar.update)
+    def _scored(
+        self,
+        kind: str,
+        requests: Sequence[Any],
+        parts: list[list[Request]],
+        join: Callable[[list[Score]], Any],
+    ) -> list[Any]:
+        """Each request's result, from the scores of its parts. Sorting keeps shared contexts in one block."""
+        results: list[Any] = [None] * len(requests)
+        order = sorted(range(len(parts)), key=parts.__getitem__)
+        tokens = itertools.accumulate(sum(len(a) + len(b) for a, b in parts[at]) for at in order)
+        block_of = {at: count // _BLOCK_TOKENS for at, count in zip(order, tokens, strict=True)}
+        with self._bar(sum(map(len, parts))) as bar:
+            for block in [list(group) for _, group in itertools.groupby(order, block_of.get)]:
+                scores = iter(score_all(self.model, [part for at in block for part in parts[at]], bar.update))
+                for at in block:
+                    results[at] = join([next(scores) for _ in parts[at]])
+                    self.cache_hook.add_partial(kind, requests[at].args, results[at])
+        return results
 
     def _without_controls(self, text: str) -> str:
         """Tasks expect an answer to be decoded without its control tokens."""
@@ -182,11 +202,6 @@ class Harness(LM):
             token = self.tokenizer.encode(text[start:], special=True, bos=False, eos=False)[:1]
             text = text[:start] + text[start:].removeprefix(self.tokenizer.decode(token, special=True))
         return str(text)
-
-    def _cached(self, kind: str, requests: Sequence[Any], results: list[Any]) -> list[Any]:
-        for request, result in zip(requests, results, strict=True):
-            self.cache_hook.add_partial(kind, request.args, result)
-        return results
 
     def _bar(self, total: int) -> Any:
         return require("tqdm").tqdm(total=total, unit="request", leave=False, disable=not self._progress)

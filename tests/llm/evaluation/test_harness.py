@@ -127,3 +127,17 @@ def test_generation_settings_are_honoured_or_refused(tiny):
     for settings, message in (({"num_beams": 4} | greedy, "'num_beams'"), ({}, "lower its max_gen_toks")):
         with pytest.raises(ValueError, match=message):
             harness.generate_until(requests(("Hello", settings)))
+
+
+@pytest.mark.reference
+@pytest.mark.slow
+def test_a_run_that_fails_has_cached_its_earlier_blocks(tiny, monkeypatch):
+    monkeypatch.setattr(llm.harness, "_BLOCK_TOKENS", 1)
+    model = tiny[0].with_hooks({"embed": lambda x, positions: x / (positions < 8)[..., None]})
+    harness, kept = llm.harness.Harness(model, tiny[1]), []
+    harness.set_cache_hook(SimpleNamespace(add_partial=lambda *entry: kept.append(entry)))
+    with pytest.raises(ValueError, match="NaN"):
+        harness.loglikelihood(requests(("z" * 12, "x"), ("a", "b")))
+    assert kept == [
+        ("loglikelihood", ("a", "b"), (pytest.approx(llm.loglikelihood(*tiny, [("a", "b")])[0]), False))
+    ]

@@ -2,13 +2,13 @@
 
 import json
 import random
-import subprocess
 
 import jax
 import numpy as np
 import pytest
 from jax.sharding import AxisType
 
+from tests.llm.embedding import test_against_references
 from tests.llm.embedding.tiny_encoders import CONTEXT, write_folder, write_tiny_encoder
 from tests.llm.lora.runs import (
     assert_trees_close,
@@ -25,6 +25,8 @@ from tljax.llm import lora
 from tljax.llm.data.passages import read_matches
 from tljax.llm.lora import objective
 from tljax.llm.lora.trainer import first_state
+
+llama_embedding = test_against_references.llama_embedding
 
 # The third pair repeats a query, the fourth a passage, and the fifth has another's passage as its query.
 QUERIES = ["the cat", "hello", "the cat", "cafe", "is the cat", "a b c"]
@@ -258,27 +260,15 @@ def generated_orders():
 
 
 @pytest.mark.reference
-def test_an_adapter_raises_recall_on_unseen_pairs_and_runs_in_llama_cpp(llama_cpp, tmp_path):
+def test_an_adapter_raises_recall_on_unseen_pairs_and_runs_in_llama_cpp(llama_embedding, tmp_path):
     llm.quantize_file("sentence-transformers/all-MiniLM-L6-v2", path := tmp_path / "model.gguf", "Q8_0")
     (seen, unseen), (model, tokenizer) = generated_orders(), llm.load(path)
     adapter = llm.finetune(path, seen, tmp_path / "a.gguf", steps=18, lr=2e-3, progress=False)
     tuned = model.with_adapter(adapter)
     before, after = (llm.evaluate(own, tokenizer, unseen).recall for own in (model, tuned))
-    print(before, after)
     assert before[1] < 0.2 and after[1] > 0.6
 
     texts = [text for record in unseen[:3] for text in record.values()]
-    command = [
-        llama_cpp("llama-embedding"),
-        "-m",
-        path,
-        "--lora",
-        tmp_path / "a.gguf",
-        "-p",
-        "\n".join(texts),
-    ]
-    command += ["-t", "1", "--embd-output-format", "array", "--no-warmup"]
-    theirs = np.array(json.loads(subprocess.run(command, check=True, capture_output=True).stdout))
+    theirs = llama_embedding(path, texts, "--lora", tmp_path / "a.gguf")
     cosines = [(llm.embed(own, tokenizer, texts) * theirs).sum(-1) for own in (tuned, model)]
-    print(cosines)
     assert cosines[0].min() > 0.999 and cosines[1].max() < 0.95

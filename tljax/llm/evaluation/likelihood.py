@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from tljax.llm.decoding import DAMAGED, Decoder, own_devices
-from tljax.llm.evaluation.prefixes import BATCH_SIZES, Batch, Ids, Row, plans
+from tljax.llm.evaluation.prefixes import BATCH_SIZES, Batch, Ids, plans
 from tljax.llm.model.forward import ENCODER, Model, logits_of, without_layers
 from tljax.llm.model.mesh import replicated
 from tljax.llm.text import Tokenizer
@@ -121,9 +121,12 @@ def score_all(
         for batches in plans(by_context):
             head = _Head(first := Decoder(model, planned=planned))
             for decoder, batch in _after_prefixes(first, batches):
-                for (context, continuation), token, features in _scored_features(decoder, batch):
-                    head.add(features, token, by_context[context][continuation])
-                progress(sum(len(row.continuations) for row in batch.rows))
+                sums = [
+                    list(map(by_context[row.context].__getitem__, row.continuations)) for row in batch.rows
+                ]
+                for row, turn, token, features in _scored_features(decoder, batch):
+                    head.add(features, token, sums[row][turn])
+                progress(sum(map(len, sums)))
             head.flush()
     return [Score(total.log_prob, total.is_greedy) for total in map(totals.__getitem__, requests)]
 
@@ -146,13 +149,13 @@ def _after_prefixes(first: Decoder, batches: list[Batch]) -> Iterator[tuple[Deco
         yield decoder, batch
 
 
-def _scored_features(decoder: Decoder, batch: Batch) -> Iterator[tuple[tuple[Ids, Ids], int, np.ndarray]]:
-    """For each token of each continuation: its request, the token, and the features that predict it."""
-    rows: Sequence[Row] = batch.rows
+def _scored_features(decoder: Decoder, batch: Batch) -> Iterator[tuple[int, int, int, np.ndarray]]:
+    """For each token of each continuation: its row, its turn there, the token, and what predicts it."""
+    rows = batch.rows
     decoder.make_room(max(row.length for row in rows))
     rests = [row.context[len(batch.prefix) :] for row in rows]
     for at, _, features in _features(decoder, rests, [len(rest) - 1 for rest in rests]):
-        yield from (((rows[at].context, own), own[0], features) for own in rows[at].continuations)
+        yield from ((at, turn, own[0], features) for turn, own in enumerate(rows[at].continuations))
     turns = max(sum(len(own) > 1 for own in row.continuations) for row in rows)
     if turns > 1:
         decoder.mark()
@@ -161,7 +164,7 @@ def _scored_features(decoder: Decoder, batch: Batch) -> Iterator[tuple[tuple[Ids
             decoder.return_to_mark()
         taken = [row.continuations[turn] if turn < len(row.continuations) else () for row in rows]
         for at, place, features in _features(decoder, [own[:-1] for own in taken], [0] * len(rows)):
-            yield (rows[at].context, taken[at]), taken[at][place + 1], features
+            yield at, turn, taken[at][place + 1], features
 
 
 def _features(decoder: Decoder, texts: list[Ids], firsts: list[int]) -> Iterator[tuple[int, int, np.ndarray]]:
