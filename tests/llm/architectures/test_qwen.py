@@ -255,6 +255,44 @@ def test_qwen38_flash_next_with_and_without_its_drafting_block():
     assert read_config(header("qwen4exp", keys, shapes)) == config
 
 
+def test_qwen38_flash_next_s_config_gives_the_model_of_its_gguf(tmp_path):
+    rope = {"mrope_interleaved": True, "mrope_section": [11, 11, 10], "partial_rotary_factor": 0.25}
+    text = {
+        "model_type": "qwen4_exp_text",
+        "eos_token_id": 248044,
+        "hc_count": 4,
+        "hc_lowrank": 320,
+        "hidden_size": 2560,
+        "indexer_budget": 2048,
+        "indexer_compress_ratio": 4,
+        "indexer_head_dim": 128,
+        "indexer_kv_heads": 1,
+        "indexer_n_heads": 4,
+        "layer_types": [*["linear_attention"] * 3, "full_attention"] * 12,
+        "linear_key_head_dim": 128,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 48,
+        "linear_value_head_dim": 128,
+        "max_position_embeddings": 262144,
+        "moe_intermediate_size": 640,
+        "num_attention_heads": 24,
+        "num_experts": 512,
+        "num_experts_per_tok": 10,
+        "num_hidden_layers": 48,
+        "num_key_value_heads": 2,
+        "output_gate_type": "sigmoid",
+        "ple_embed_dim": 2560,
+        "ple_layer_ids": [2],
+        "rope_parameters": rope | {"rope_theta": 10000000, "rope_type": "default"},
+        "shared_expert_intermediate_size": 640,
+        "vocab_size": 248320,
+    }
+    file = from_config_json(tmp_path, {"model_type": "qwen4_exp", "text_config": text}, flash_next())
+    for name in ("ple.layer_multipliers", "ple.head_offsets", "ple.head_vocab_sizes"):  # from its tensors
+        file.metadata[f"qwen4exp.{name}"] = QWEN4[name]
+    assert replace(read_config(file), norm_eps=1e-6) == read_config(header("qwen4exp", QWEN4, flash_next()))
+
+
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [

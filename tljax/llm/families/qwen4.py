@@ -160,7 +160,7 @@ class Qwen4Exp(Qwen35MoE):
     def attention(self, config: Config, index: int) -> Attention:
         assert self.indexer
         heads, dim, budget, sizes = self.indexer
-        usual = vars(super().attention(config, index)) | {"index_heads": heads, "index_dim": dim}
+        usual: Any = vars(super().attention(config, index)) | {"index_heads": heads, "index_dim": dim}
         if not sizes[index]:
             return AttentionWithIndexer(**usual)
         return SparseAttention(**usual, block_size=sizes[index], budget=budget)
