@@ -79,10 +79,8 @@ class DeepSeek2(Family):
 
     def read_keys(self, keys: Keys, config: Config) -> Changes:
         """The usual keys describe the cache: one head, which is the latent and the key that rope turns."""
-        rank, turned = (
-            keys.positive("attention.kv_lora_rank", int),
-            keys.positive("rope.dimension_count", int),
-        )
+        rank = keys.positive("attention.kv_lora_rank", int)
+        turned = keys.positive("rope.dimension_count", int)
         dim, value_dim = (keys.positive(f"attention.{own}_length_mla", int) for own in ("key", "value"))
         if (config.kv_heads, config.head_dim) != (1, rank + turned) or turned >= dim:
             raise keys.refuse(
@@ -101,9 +99,8 @@ class DeepSeek2(Family):
         def size(name: str, default: int | None = None) -> int:
             return file.setting(f"deepseek2.{name}", int, default)
 
-        heads, rank, turned = map(
-            size, ("attention.head_count", "attention.kv_lora_rank", "rope.dimension_count")
-        )
+        heads, rank = size("attention.head_count"), size("attention.kv_lora_rank")
+        turned = size("rope.dimension_count")
         dim, value_dim = (
             size(f"attention.{own}_length_mla", size(f"attention.{own}_length")) for own in ("key", "value")
         )

@@ -70,14 +70,14 @@ class Attention(Mixer):
         rotation, interleaved = ctx.rotation or unturned, bool(self.rope and self.rope.interleaved)
         # Attention against a cache applies rope itself, unless a site needs the result.
         if ctx.capacity is None or ctx.watches("attn_q") or ctx.watches("attn_k"):
-            q, *k = (rotate(own, rotation, interleaved) for own in (q, *new[:1]))
-            new, rotation = [*k, *new[1:]], unturned
+            q, *turned = (rotate(own, rotation, interleaved) for own in (q, *new[:1]))
+            new, rotation = [*turned, *new[1:]], unturned
         named = zip(("attn_q", "attn_k", "attn_v"), (q, *new), strict=False)
         q, *new = (self.head_site(ctx, name, own) for name, own in named)
         if ctx.capacity is None:
             k, v = new or ctx.shared
             return self.within_sequence(ctx, q, k, v), (k, v) if self.is_source else None
-        how = self.settings(ctx) | {"interleaved": interleaved, "capacity": ctx.capacity}
+        how: dict[str, Any] = self.settings(ctx) | {"interleaved": interleaved, "capacity": ctx.capacity}
         return kv_cache.cached_attention(q, new, state or ctx.shared, rotation, ctx.starts, ctx.counts, **how)
 
     def within_sequence(self, ctx: Context, q: Array, k: Array, v: Array) -> Array:

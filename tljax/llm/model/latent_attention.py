@@ -79,7 +79,7 @@ class LatentAttention(Mixer):
             mixed = causal_attention(q, k, k, real=ctx.real, **self._settings(ctx))
         else:
             unturned = (jnp.zeros((*ctx.positions.shape, 0), jnp.float32),) * 2
-            how = self._settings(ctx) | {"interleaved": False, "capacity": ctx.capacity}
+            how: dict[str, Any] = self._settings(ctx) | {"interleaved": False, "capacity": ctx.capacity}
             mixed, state = kv_cache.cached_attention(
                 q, [k, k], state, unturned, ctx.starts, ctx.counts, **how
             )

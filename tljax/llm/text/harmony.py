@@ -32,7 +32,9 @@ def parse_harmony(answer: str) -> Turn:
     """
     if not _START.match(answer):
         return Turn(answer, "", [])
-    finals, thoughts, calls = [], [], []
+    finals: list[str] = []
+    thoughts: list[str] = []
+    calls = []
     for message in _BETWEEN.split(answer):
         header, _, text = message.partition("<|message|>")
         # A model that loses its place may start another header within a text.
