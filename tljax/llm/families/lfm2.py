@@ -118,7 +118,9 @@ class LFM2(Family):
         if not config.setting("block_auto_adjust_ff_dim", bool, True):
             return width
         multiple = max(config.setting("block_multiple_of", int, 256), 1)
-        width = int(config.setting("block_ffn_dim_multiplier", float, 1.0) * (2 * width // 3))
+        if not 0 < (factor := config.setting("block_ffn_dim_multiplier", float, 1.0)) < math.inf:
+            raise ValueError(f"{config.path}: block_ffn_dim_multiplier should be positive, got {factor}")
+        width = int(factor * (2 * width // 3))
         return width + -width % multiple
 
     def convert(self, stem: str, tensor: Tensor, model: Config, config: ModelFile) -> Tensor:
