@@ -55,6 +55,29 @@ struct UnpackedBlock {
   INLINE Floats bias(int g) const { return biases[g]; }
 };
 
+#ifdef X86
+// The same for signed codes, where dots take only unsigned ones. A negative code w times x is |w| * ~x + |w|, and
+// more of the processor's units flip bits than change a sign.
+template <class F>
+struct FlippingBlock {
+  Words sizes[F::kValues / 4], flips[F::kValues / 4];
+  Ints negative_sizes;
+  Floats block_scale;
+
+  INLINE void unpack_group(const PackedBlock<F>& from, int) {
+    UShorts pairs{};
+    UNROLLED for (int j = 0; j < F::kValues / 4; ++j) {
+      const Words codes = from.codes(j);
+      sizes[j] = Words(X86(abs_epi8)(Register(codes))), flips[j] = Words(Bytes(codes) > 127);
+      pairs -= multiply_pairs(sizes[j], flips[j]);
+    }
+    negative_sizes = scale_pairs(pairs, Shorts{} + 1);
+  }
+  INLINE void unpack_scales(const PackedBlock<F>& from) { block_scale = from.d(); }
+  INLINE Floats d() const { return block_scale; }
+};
+#endif
+
 // The products of one block, for R rows of x and a strip of weight rows.
 template <class F, int R>
 struct BlockProduct {
@@ -68,6 +91,21 @@ struct BlockProduct {
     constexpr int kRuns = F::kGroup / kSummed<F>;
     UNROLLED for (int i = 0; i < kRuns; ++i) add_run(w, g, g * kRuns + i);
   }
+
+#ifdef X86
+  INLINE void add_group(const FlippingBlock<F> (&w)[2], int) {
+    UNROLLED for (int i = 0; i < F::kValues / 4; ++i) {
+      UNROLLED for (int r = 0; r < R; ++r) {
+        const Words four = splat(load<uint32_t>(row(r).values + 4 * i));
+        UNROLLED for (int v = 0; v < 2; ++v) {
+          const Ints sums = scale_pairs(multiply_pairs(w[v].sizes[i], four ^ w[v].flips[i]), Shorts{} + 1);
+          totals[r][v] = (i ? totals[r][v] : w[v].negative_sizes) + sums;
+          pin(totals[r][v]);
+        }
+      }
+    }
+  }
+#endif
 
   // A run of group g whose products are summed before they are scaled.
   template <class Source>

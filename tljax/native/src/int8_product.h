@@ -25,8 +25,8 @@ template <class F>
 constexpr bool kProductsPrefetch = kLanes == 8 && !F::kLookedUp;
 
 // `upcoming` steps once for each group.
-template <class F, int R>
-__attribute__((noinline)) void add_unpacked(const UnpackedBlock<F> (*w)[2], int blocks, const RoundedBlock<F>* x,
+template <class F, int R, class Unpacked>
+__attribute__((noinline)) void add_unpacked(const Unpacked (*w)[2], int blocks, const RoundedBlock<F>* x,
                                             Strip* sums, [[maybe_unused]] Upcoming upcoming) {
   ROLLED for (int b = 0; b < (kGroups<F> > 1 ? 1 : blocks); ++b) {
     BlockProduct<F, R> product{x + b};
@@ -50,12 +50,14 @@ __attribute__((noinline)) void add_unpacked(const UnpackedBlock<F> (*w)[2], int 
 }
 
 constexpr int kInt8Rows = 4, kInt8RowBlock = 128;
+// From this many rows on, a FlippingBlock repays its longer unpacking.
+[[maybe_unused]] constexpr int kFlippingRows = 8;
 
-template <class F>
+template <class F, class Unpacked = UnpackedBlock<F>>
 void int8_rows_times_strip(const RoundedRows<F>& x, const Weights& w, int64_t strip, const Output& out) {
   constexpr int kBlocksInSpan = RoundedRows<F>::kBlocksInSpan;
   const auto rows = w.halves(strip);
-  UnpackedBlock<F> unpacked[kBlocksInSpan][2];
+  Unpacked unpacked[kBlocksInSpan][2];
   Strip sums[kInt8RowBlock];
   std::fill_n(sums, x.count, Strip{});
   constexpr int kSpanBytes = kBlocksInSpan * F::kBytes * kTileRows, kGroupsInSpan = kSpan / F::kGroup, kAhead = 6144;
@@ -86,6 +88,14 @@ template <class F>
 void int8_forward(const RoundedRows<F>& x, const Weights& w, const Output& out) {
   parallel_for(w.strips(), x.count * w.n * w.k, [&](int64_t begin, int64_t end) {
     for (int64_t strip = begin; strip < end; ++strip) {
+#ifdef X86
+      if constexpr (F::kSigned && !kWideDots && kGroups<F> == 1) {
+        if (x.count >= kFlippingRows) {
+          int8_rows_times_strip<F, FlippingBlock<F>>(x, w, strip, out);
+          continue;
+        }
+      }
+#endif
       if (x.count == 1) store_strip(out, 0, strip * kStrip, int8_row_times_strip<F>(x.blocks, w, strip));
       else int8_rows_times_strip(x, w, strip, out);
     }
