@@ -7,6 +7,7 @@ a CPU it takes these native lowerings.
 import functools
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -18,9 +19,14 @@ def is_native(x: Array) -> bool:
     return library.wanted() and x.dtype == jnp.float32 and x.size > 0
 
 
-def unit_rows(x: Array, eps: Array) -> Array:
-    """Each row of float32 x over its root mean square."""
-    return _unit_rows(x, jnp.broadcast_to(eps.astype(x.dtype), (*x.shape[:-1], 1)))[0]
+def rows_at_once() -> int:
+    """A batch's tokens, where any number would do. A CPU wants their activations in its cache."""
+    return 1024 if jax.default_backend() == "cpu" else 16384
+
+
+def unit_rows(x: Array, eps: Array, centered: bool = False) -> Array:
+    """Each row of float32 x, less its mean if `centered`, over its root mean square."""
+    return _unit_rows(x, jnp.broadcast_to(eps.astype(x.dtype), (*x.shape[:-1], 1)), centered=centered)[0]
 
 
 def row_dots(x: Array, vector: Array) -> Array:
@@ -51,7 +57,8 @@ def _filled(x: Array, real: Array, fill: int) -> Array:
     return jnp.where(jnp.expand_dims(_wanted_rows(real)[0], range(real.ndim, x.ndim)), x, fill)
 
 
-def _plain_unit_rows(x: Array, eps: Array) -> Sequence[Array]:
+def _plain_unit_rows(x: Array, eps: Array, centered: bool) -> Sequence[Array]:
+    x = x - x.mean(-1, keepdims=True) if centered else x
     return [x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps)]
 
 

@@ -1,5 +1,6 @@
 """Normalization. Half precision computes in float32, and the result has the dtype of `x`."""
 
+import functools
 import math
 from typing import Any
 
@@ -47,7 +48,7 @@ def _normalize(
         mean = average(widen(x)) if center else None
         variance = average(jnp.square(centered(x, mean)))
         scale = lax.rsqrt(variance + eps)
-        unit = unit_rows(x, eps) if native else centered(x, mean) * scale
+        unit = unit_rows(x, eps, center) if native else centered(x, mean) * scale
         out = cast_like(_affine(unit, weight, bias), x)
         return (out, mean, variance), (x, mean, scale, weight)
 
@@ -97,12 +98,17 @@ def rms_norm(x: ArrayLike, weight: ArrayLike | None = None, eps: ArrayLike = 1e-
 
 def rms_norm_by_row(x: Array, weight: Array | None, eps: float) -> Array:
     """`rms_norm`, where on a CPU a row's result does not depend on the number of rows."""
-    return _native_rms_norm(x, weight, eps) if is_native(x) else rms_norm(x, weight, eps)
+    return _native_norm(x, weight, None, eps, False) if is_native(x) else rms_norm(x, weight, eps)
 
 
-@jax.jit
-def _native_rms_norm(x: Array, weight: Array | None, eps: ArrayLike) -> Array:
-    return _over_last_axis(x, weight, None, eps, center=False, native=True)
+def layer_norm_by_row(x: Array, weight: Array, bias: Array, eps: float) -> Array:
+    """The same for `layer_norm`."""
+    return _native_norm(x, weight, bias, eps, True) if is_native(x) else layer_norm(x, weight, bias, eps)
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def _native_norm(x: Array, weight: Array | None, bias: Array | None, eps: ArrayLike, center: bool) -> Array:
+    return _over_last_axis(x, weight, bias, eps, center, native=True)
 
 
 def _normalize_with(x: Array, mean: Array, variance: Array, weight: Any, bias: Any, eps: Array) -> Array:

@@ -20,6 +20,7 @@ from tljax.llm.model.context import Context
 from tljax.llm.model.ends import Ends
 from tljax.llm.model.feed_forward import MLP, Activation
 from tljax.ops._rows import skip_padding
+from tljax.ops.norms import layer_norm_by_row
 
 _DEFAULTS = {
     "hidden_size": 768,
@@ -204,7 +205,7 @@ class PostNormBlock(WiredBlock):
 
 
 def _layer_norm(ctx: Context, x: Array, stem: str) -> Array:
-    y = ops.layer_norm(x, ctx.weights[f"{stem}.weight"], ctx.weights[f"{stem}.bias"], ctx.eps)
+    y = layer_norm_by_row(x, ctx.weights[f"{stem}.weight"], ctx.weights[f"{stem}.bias"], ctx.eps)
     return skip_padding(y, ctx.real)
 
 

@@ -99,10 +99,10 @@ Output flat_rows(Array array) {
   return {array.typed_data(), width ? int64_t(array.element_count()) / width : 0, width};
 }
 
-ffi::Error unit_rows_of(Array x, Array eps, ffi::Result<Array> out) {
+ffi::Error unit_rows_of(Array x, Array eps, ffi::Result<Array> out, bool centered) {
   const Input rows = read_only(flat_rows(x));
   if (!rows.count || !holds(eps, rows.count, {1}) || !holds(*out, rows.count, {rows.width})) return misfit();
-  return in_turn([&] { unit_rows(rows, eps.typed_data(), flat_rows(*out)); });
+  return in_turn([&] { unit_rows(rows, eps.typed_data(), centered, flat_rows(*out)); });
 }
 
 ffi::Error row_dots_of(Array a, Array b, ffi::Result<Array> out) {
@@ -171,7 +171,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_experts_backward, experts_backward,
                               ffi::Ffi::Bind().Arg<Matrix>().Arg<ffi::BufferR1<ffi::S32>>().Arg<Stack>().Ret<Matrix>()
                                   .Attr<int32_t>("type").Attr<bool>("rounded"));
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_unit_rows, unit_rows_of, ffi::Ffi::Bind().Arg<Array>().Arg<Array>().Ret<Array>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_unit_rows, unit_rows_of,
+                              ffi::Ffi::Bind().Arg<Array>().Arg<Array>().Ret<Array>().Attr<bool>("centered"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tljax_row_dots, row_dots_of, ffi::Ffi::Bind().Arg<Array>().Arg<Array>().Ret<Array>());
 

@@ -31,12 +31,27 @@ inline void row_dots(const Input& a, const Input& b, float* out) {
   });
 }
 
-// Each row over its root mean square, with an `eps` for each.
-inline void unit_rows(const Input& x, const float* eps, const Output& out) {
+__attribute__((noinline)) inline float mean(const float* x, int64_t size) {
+  Floats sums[2] = {};
+  int64_t i = 0;
+  for (; i + 2 * kLanes <= size; i += 2 * kLanes) UNROLLED for (int v : {0, 1}) sums[v] += load_floats(x + i + v * kLanes);
+  float sum = 0;
+  for (int lane = 0; lane < kLanes; ++lane) sum += sums[0][lane] + sums[1][lane];
+  for (; i < size; ++i) sum += x[i];
+  return sum / size;
+}
+
+// Each row, less its mean if `centered`, over its root mean square, with an `eps` for each.
+inline void unit_rows(const Input& x, const float* eps, bool centered, const Output& out) {
   parallel_for(x.count, x.count * x.width, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
-      const float scale = 1 / std::sqrt(dot(x[row], x[row], x.width) / x.width + eps[row]);
-      std::transform(x[row], x[row + 1], out[row], [&](float value) { return value * scale; });
+      const float* from = centered ? out[row] : x[row];
+      if (centered) {
+        const float middle = mean(x[row], x.width);
+        std::transform(x[row], x[row + 1], out[row], [&](float value) { return value - middle; });
+      }
+      const float scale = 1 / std::sqrt(dot(from, from, x.width) / x.width + eps[row]);
+      std::transform(from, from + x.width, out[row], [&](float value) { return value * scale; });
     }
   });
 }
