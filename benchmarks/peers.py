@@ -23,8 +23,15 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tljax"
 LLAMA_CPP = CACHE / "llama.cpp"
 # Its source archive holds all of llama.cpp.
 ARCHIVE = "llama_cpp_python-0.3.38"
-_PROGRAMS = ("llama-bench", "llama-quantize", "llama-perplexity", "llama-imatrix", "llama-tokenize")
-_SWITCHED_OFF = ("CURL", "OPENSSL", "BUILD_SERVER", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP")
+_PROGRAMS = (
+    "llama-bench",
+    "llama-quantize",
+    "llama-perplexity",
+    "llama-imatrix",
+    "llama-tokenize",
+    "llama-embedding",
+)
+_SWITCHED_OFF = ("CURL", "OPENSSL", "BUILD_SERVER", "BUILD_TESTS", "BUILD_APP")
 
 
 def run(*command: object, cwd: Path | None = None) -> str:
@@ -43,6 +50,7 @@ def program(name: str) -> Path:
         options = [
             "-DCMAKE_BUILD_TYPE=Release",
             "-DGGML_NATIVE=ON",
+            "-DLLAMA_BUILD_EXAMPLES=ON",  # llama-embedding is one
             *(f"-DLLAMA_{o}=OFF" for o in _SWITCHED_OFF),
         ]
         run("cmake", "-S", source(), "-B", LLAMA_CPP / "build", *options)

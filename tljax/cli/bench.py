@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    opened = OpenedModel(args)
+    opened = OpenedModel(args, predicts=True)
     if (longest := max(args.prompt, args.depth + args.decode)) > opened.config.context_length:
         raise ValueError(
             f"{longest:,} tokens do not fit the model's context of {opened.config.context_length:,}"

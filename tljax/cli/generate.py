@@ -71,7 +71,7 @@ def run(args: argparse.Namespace) -> None:
     variables = parse_json("--chat-template-kwargs", args.chat_template_kwargs)
     variables |= {} if args.think is None else {"enable_thinking": args.think}
     tools = args.tools and parse_json(args.tools, args.tools.read_bytes(), list)
-    framing, opened = Framing(args.raw, args.system, tools, variables), OpenedModel(args)
+    framing, opened = Framing(args.raw, args.system, tools, variables), OpenedModel(args, predicts=True)
     if args.prompt is None and (args.raw or not opened.tokenizer.has_chat_template):
         cause = "--raw continues a text" if args.raw else f"{args.model} has no chat template"
         raise ValueError(f"{cause}, so there is no chat: give a prompt with -p")

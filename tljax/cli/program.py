@@ -14,6 +14,7 @@ import tljax
 from tljax.cli import (
     bench,
     compare,
+    embed,
     evaluate,
     export,
     finetune,
@@ -26,7 +27,19 @@ from tljax.cli import (
 )
 from tljax.cli.shared import say, with_flags
 
-_COMMANDS = (generate, quantize, perplexity, compare, finetune, evaluate, merge, export, bench, inspect)
+_COMMANDS = (
+    generate,
+    embed,
+    quantize,
+    perplexity,
+    compare,
+    finetune,
+    evaluate,
+    merge,
+    export,
+    bench,
+    inspect,
+)
 
 
 class _Parser(argparse.ArgumentParser):

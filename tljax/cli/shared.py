@@ -29,7 +29,7 @@ from tljax.ops.precision import MODES, fastest_activations
 _QUANTIZING = {"type", "size", "imatrix", "calibrate", "calibration_tokens"}
 _ARGUMENTS = (
     {field.name for field in fields(Options)}
-    | {"resume", "overwrite", "system", "columns", "encoding", "max_length", "mesh"}
+    | {"resume", "overwrite", "system", "columns", "encoding", "max_length", "mesh", "pooling", "prefix"}
     | _QUANTIZING
 )
 
@@ -75,7 +75,7 @@ def _files(text: str) -> list[str]:
     return [text] if expanded(text).exists() else text.split(",")
 
 
-def _columns(text: str) -> dict[str, str]:
+def columns_of(text: str) -> dict[str, str]:
     """A comma starts the next field only if an = follows it, so that a column's name may hold one."""
     items = [item.partition("=") for item in re.split(r",(?=[^,=]*=)", text)]
     columns = {field.strip(): name.strip() for field, sign, name in items if sign and field.strip()}
@@ -90,10 +90,10 @@ def add_data_options(parser: argparse.ArgumentParser) -> None:
         "data", type=expanded, metavar="DATA", help="JSON Lines, JSON, CSV, TSV, .xlsx, Parquet or plain text"
     )
     _add_columns(parser)
-    _add_encoding(parser)
+    add_encoding(parser)
 
 
-def _add_encoding(parser: argparse.ArgumentParser) -> None:
+def add_encoding(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--encoding", metavar="NAME", help="of a text file that is not UTF-8 and has no BOM, such as cp1252"
     )
@@ -103,7 +103,7 @@ def _add_columns(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "--columns",
-        type=_columns,
+        type=columns_of,
         metavar="prompt=NAME,completion=NAME",
         help="the data's names for fields; NAME= leaves a column out",
     )
@@ -127,7 +127,7 @@ def add_calibration_options(parser: argparse.ArgumentParser) -> None:
         help="the most tokens to fit on (%(default)s)",
     )
     _add_columns(parser)
-    _add_encoding(parser)
+    add_encoding(parser)
 
 
 def calibration_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -136,7 +136,7 @@ def calibration_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def add_text_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-f", "--file", required=True, metavar="TEXT", help="the text file to score")
-    _add_encoding(parser)
+    add_encoding(parser)
     parser.add_argument("-c", "--context", type=int, default=512, help="tokens in a window (%(default)s)")
     parser.add_argument("--chunks", type=at_least(1), metavar="N", help="score only the first N windows")
 
@@ -184,11 +184,15 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
 class OpenedModel:
     """A model whose weights are not read yet, so that a mistake in the other arguments shows at once."""
 
-    def __init__(self, args: argparse.Namespace) -> None:
+    def __init__(self, args: argparse.Namespace, predicts: bool = False) -> None:
+        """With `predicts`, the command needs the model's next tokens."""
         join_cluster(args)
         self._mesh = make_mesh(parse_mesh(args.mesh), jax.devices()) if args.mesh else None
         self._args, self.file = args, open_model(args.model)
         self.config, self.tokenizer = read_config(self.file), Tokenizer.from_file(self.file)
+        if predicts and not self.config.causal:
+            kind = self.config.architecture
+            raise ValueError(f"{kind} is an encoder, which predicts no tokens: use tljax embed")
         targets, self._adapters = targets_among(self.config, self.file.tensors), []
         adapters = [(path, 1.0) for path in args.lora] + args.lora_scaled
         for path, strength in adapters:

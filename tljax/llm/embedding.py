@@ -2,7 +2,8 @@
 
 import operator
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,10 @@ from tljax.llm.model.mesh import DATA, FSDP, replicated, size_of
 from tljax.llm.model.pooling import pooled, pooling_of
 from tljax.llm.text import Tokenizer
 from tljax.llm.text.messages import check_text
+from tljax.ops._rows import rows_at_once
 
-_BATCH_TOKENS = 2048
-_SHORTEST = 32
+# Texts are padded to a power of two, and long ones to finer steps, since attention's cost grows faster.
+_SHORTEST, _LONG = 32, 512
 
 
 def embed(
@@ -62,11 +64,12 @@ def embedding_ids(
     texts: Iterable[str],
     prefix: str | None = None,
     max_length: int | None = None,
+    places: Sequence[str] | None = None,
 ) -> list[list[int]]:
-    """`text_ids` of each text, which must fit the model's context."""
+    """`text_ids` of each text, which must fit the model's context. `places` name the texts in errors."""
     context, rows = config.context_length, []
     for index, text in enumerate(texts):
-        name = f"text {index + 1:,}"
+        name = f"{places[index]}: the text" if places else f"text {index + 1:,}"
         rows.append(ids := text_ids(tokenizer, check_text(text, name), prefix, max_length))
         if not ids:
             raise ValueError(f"{name} is empty, and this model adds no token of its own: leave it out")
@@ -85,34 +88,33 @@ def embedding_ids(
     return rows
 
 
-def embed_ids(model: Model, rows: Sequence[Sequence[int]], pooling: str | None = None) -> np.ndarray:
-    """`pooled` for sequences of any lengths, as [rows, width]."""
+def embed_ids(
+    model: Model,
+    rows: Sequence[Sequence[int]],
+    pooling: str | None = None,
+    advance: Callable[[int], object] | None = None,
+) -> np.ndarray:
+    """`pooled` for sequences of any lengths, as [rows, width]. `advance` is told each count that is done."""
     vectors = np.empty((len(rows), model.config.width), np.float32)
-    for indices, some in embedded_batches(model, rows, pooling):
-        vectors[indices] = some
-    return vectors
+    devices = size_of(model.mesh, DATA) * size_of(model.mesh, FSDP)
+    running: deque[tuple[list[int], Any]] = deque()
 
-
-def embedded_batches(
-    model: Model, rows: Sequence[Sequence[int]], pooling: str | None = None
-) -> Iterator[tuple[list[int], np.ndarray]]:
-    """The places of some of the `rows` and their embeddings, until all have come."""
-
-    def finished(indices: list[int], result: Any) -> tuple[list[int], np.ndarray]:
-        if not np.isfinite(vectors := np.asarray(result)[: len(indices)]).all():
+    def finish(indices: list[int], result: Any) -> None:
+        vectors[indices] = np.asarray(result)[: len(indices)]
+        if not np.isfinite(vectors[indices]).all():
             raise ValueError("the model gave NaN embeddings: its file or its adapter is damaged")
-        return indices, vectors
+        if advance:
+            advance(len(indices))
 
-    devices, waiting = size_of(model.mesh, DATA) * size_of(model.mesh, FSDP), None
     for indices, (count, length) in _batches(list(map(len, rows)), model.config.context_length, devices):
         ids = padded([rows[i] for i in indices] + [[]] * (count - len(indices)), length)
         with own_devices(model.mesh):
-            started = indices, replicated(pooled(model, ids, pooling), model.mesh)
-        if waiting:  # The device has its next batch before the host waits.
-            yield finished(*waiting)
-        waiting = started
-    if waiting:
-        yield finished(*waiting)
+            running.append((indices, replicated(pooled(model, ids, pooling), model.mesh)))
+        if len(running) > 1:  # The device has its next batch before the host waits.
+            finish(*running.popleft())
+    if running:
+        finish(*running.popleft())
+    return vectors
 
 
 def _batches(
@@ -120,11 +122,13 @@ def _batches(
 ) -> Iterator[tuple[list[int], tuple[int, int]]]:
     """Places in `lengths`, longest first, and the shape to pad them to. Each shape is compiled."""
     order, first = sorted(range(len(lengths)), key=lambda i: -lengths[i]), 0
+    counts: dict[int, int] = {}
     while first < len(order):
-        length = min(max(_power_of_two(lengths[order[first]]), _SHORTEST), context)
-        count = devices * max(_BATCH_TOKENS // length, 1)
-        if not first:
-            count = min(count, devices * _power_of_two(-(-len(order) // devices)))
+        longest = max(lengths[order[first]], _SHORTEST)
+        step = _power_of_two(longest) // (4 if longest > _LONG else 1)
+        length = min(-(-longest // step) * step, context)
+        enough = _power_of_two(-(-(len(order) - first) // devices))
+        count = counts.setdefault(length, devices * min(max(rows_at_once() // length, 1), enough))
         yield order[first : first + count], (count, length)
         first += count
 

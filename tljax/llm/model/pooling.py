@@ -1,5 +1,7 @@
 """One vector for a whole text, from the features of its tokens."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -24,10 +26,10 @@ def pooled(model: Model, tokens: ArrayLike, pooling: str | None = None, remat: b
     the file's own by default, or else the mean. `remat` saves memory in a gradient.
     """
     ids = checked_ids(tokens)
-    chosen = _chosen(ids, pooling_of(model.config, pooling))
+    weights = _weights(ids, pooling_of(model.config, pooling))
     features = forward(model, ids, remat=remat)[0]
     outer, batch_axes = without_layers(on_own_mesh(model, features)), ids.ndim - 1
-    return split_like(by_rows(_pool, outer, batch_axes, features, chosen), features, batch_axes)
+    return split_like(by_rows(_pool, outer, batch_axes, features, weights), features, batch_axes)
 
 
 def pooling_of(config: Config, pooling: str | None = None) -> str:
@@ -36,18 +38,18 @@ def pooling_of(config: Config, pooling: str | None = None) -> str:
     return pooling or config.pooling or "mean"
 
 
-def _chosen(ids: Array, pooling: str) -> Array:
-    """Which tokens [..., seq] are averaged."""
-    real = ids >= 0
+def _weights(ids: Any, pooling: str) -> Any:
+    """Each token's share [..., seq]. For ids on the host it is in NumPy, with nothing to compile."""
+    chosen = ids >= 0
+    count = chosen.sum(-1, keepdims=True)
     if pooling == "mean":
-        return real
-    return real & (real.cumsum(-1) == (1 if pooling == "cls" else real.sum(-1, keepdims=True)))
+        return chosen.astype("float32") / count.clip(1).astype("float32")
+    return (chosen & (chosen.cumsum(-1) == (1 if pooling == "cls" else count))).astype("float32")
 
 
 @jax.jit
-def _pool(model: Model, features: Array, chosen: Array) -> Array:
-    count = jnp.maximum(chosen.sum(-1, keepdims=True), 1).astype(features.dtype)
-    x = jnp.where(chosen[..., None], features, 0).sum(-2) / count
+def _pool(model: Model, features: Array, weights: Array) -> Array:
+    x = jnp.einsum("...s,...sw->...w", weights, features, precision="highest")
     ctx = Context(model.others, model.updates, model.activations, model.config.norm_eps, mesh=model.mesh)
     for stem in filter(ctx.has, PROJECTIONS):
         (x,) = ctx.linear(x, stem)

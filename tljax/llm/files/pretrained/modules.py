@@ -130,7 +130,7 @@ def _text_settings(folder: Path, tokenizer: dict[str, Any]) -> dict[str, Any]:
     prompts = model.metadata.get("prompts", {})
     if not isinstance(prompts, dict) or not all(isinstance(text, str | None) for text in prompts.values()):
         raise ValueError(f"{model.path}: prompts should hold a text for each name")
-    metadata: dict[str, Any] = {PROMPTS + name: text for name, text in prompts.items() if text}
+    metadata: dict[str, Any] = {PROMPTS + name: text or "" for name, text in prompts.items()}
     if name := model.setting("default_prompt_name", str, ""):
         if name not in prompts:
             raise ValueError(
