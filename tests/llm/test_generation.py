@@ -161,7 +161,9 @@ def test_perplexity_scores_the_second_half_of_each_window(tiny):
 def test_a_long_text_is_encoded_in_parts_and_only_as_far_as_needed(tiny, monkeypatch):
     (model, tokenizer), text = tiny, "the cat is a user\nof the system. " * 6000 + "\n"
     whole, encode, lengths = tokenizer.encode(text[:-1]), tokenizer.encode, []
-    monkeypatch.setattr(tokenizer, "encode", lambda part: lengths.append(len(part)) or encode(part))
+    monkeypatch.setattr(
+        tokenizer, "encode", lambda part, **how: lengths.append(len(part)) or encode(part, **how)
+    )
     cut_windows(model.config, tokenizer, text, 100, 2)
     assert sum(lengths) < len(text) / 2
     windows = cut_windows(model.config, tokenizer, text, 100, None)
