@@ -18,8 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    text, opened, file = read_text(args.file, args.encoding), OpenedModel(args), open_model(args.reference)
-    config = read_config(file)
+    text, opened = read_text(args.file, args.encoding), OpenedModel(args, predicts=True)
+    config = read_config(file := open_model(args.reference))
     if file.metadata.get("tokenizer.ggml.tokens") != opened.file.metadata.get("tokenizer.ggml.tokens"):
         raise ValueError(f"{args.reference} and {args.model} have different vocabularies")
     shorter = min(config, opened.config, key=lambda own: own.context_length)

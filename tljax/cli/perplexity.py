@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    text, opened = read_text(args.file, args.encoding), OpenedModel(args)
+    text, opened = read_text(args.file, args.encoding), OpenedModel(args, predicts=True)
     windows = cut_windows(opened.config, opened.tokenizer, text, args.context, args.chunks)
     model = opened.load()
     with require("tqdm").tqdm(total=len(windows), unit="window", leave=False) as bar:

@@ -84,9 +84,8 @@ class Harness(LM):
         def total(scores: list[Score]) -> float:
             return float(sum(score.log_prob for score in scores))
 
-        return self._scored(
-            "loglikelihood_rolling", requests, [windows(*own.args) for own in requests], total
-        )
+        parts = [windows(*request.args) for request in requests]
+        return self._scored("loglikelihood_rolling", requests, parts, total)
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
         encoder, settings = PairEncoder(self.tokenizer), [self._settings(own.args[1]) for own in requests]
@@ -122,9 +121,8 @@ class Harness(LM):
             return self.tokenizer.render_chat(chat_history, variables=self._variables)
         *earlier, last = chat_history
         marked = [*earlier, last | {"content": f"{last['content']}{_END} "}]
-        text, found, rest = self.tokenizer.render_chat(marked, False, variables=self._variables).rpartition(
-            _END
-        )
+        whole = self.tokenizer.render_chat(marked, False, variables=self._variables)
+        text, found, rest = whole.rpartition(_END)
         if not found:
             raise ValueError("the chat template leaves out the last message, so it cannot be continued")
         return text if rest.startswith(" ") else text.rstrip()  # Some templates trim each message.

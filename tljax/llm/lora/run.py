@@ -144,9 +144,7 @@ class Run:
         self._resumed = resumed = checkpoint.read_checkpoint(self.checkpoint) if resume else None
         unloaded: Any = None
         self._now = _Progress(resumed.step if resumed else 0, unloaded, LossScale())
-        (resumed.options if resumed else Options()).changed(
-            given
-        )  # A mistake should not wait for a download.
+        Options().changed(given)  # A mistake should not wait for a download.
 
         sources = [_lasting(own) for own in (data, held_out_data) if own is not None]
         self._file = open_model(source)
