@@ -125,7 +125,8 @@ def read_for(
     """The records, in the form that this kind of model is evaluated on."""
     how: dict[str, Any] = {"context": config.context_length, "encoding": encoding}
     if config.embeds:
-        return read_matches(data, tokenizer, max_length, columns, **how | prefixes)
+        how.update(prefixes)
+        return read_matches(data, tokenizer, max_length, columns, **how)
     for name, prefix in prefixes.items():
         if prefix is not None:
             raise ValueError(f"`{name}` is for an embedding model, but this one predicts tokens")
