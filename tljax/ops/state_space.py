@@ -18,6 +18,7 @@ from tljax.ops.recurrence import CHUNK, LEAST_LOG_DECAY
 
 # Its letters: tokens i and j, group g, head r within its group, p within a head, and n within b and c.
 _einsum = functools.partial(jnp.einsum, precision="highest")
+_dot = functools.partial(jnp.matmul, precision="highest")
 
 
 def selective_scan(
@@ -76,62 +77,53 @@ def _selective_scan(x: Any, dt: Any, a: Any, b: Any, c: Any, state: Any, native:
 class _Decays(NamedTuple):
     """How much of each thing is left, within a chunk."""
 
-    kept: Array  # [i, g, r, 1]: of the chunk's first state, at each token
-    between: Array  # [g, r, i, j]: of token j's write at token i, 0 for a later j
-    lasting: Array  # [j, g, r, 1]: of each write, at the chunk's end
-    whole: Array  # [g, 1, r, 1]: of the first state, at the chunk's end
+    kept: Array  # [g, r, 1, i]: of the chunk's first state, at each token
+    between: Array  # [g, r, j, i]: of token j's write at token i, 0 for an earlier i
+    lasting: Array  # [g, r, 1, j]: of each write, at the chunk's end
+    whole: Array  # [g, r, 1, 1]: of the first state, at the chunk's end
 
     @classmethod
     def of(cls, log_decay: Array) -> "_Decays":
-        total = jnp.cumsum(jnp.maximum(log_decay, LEAST_LOG_DECAY), -4)
-        by_head, kept = jnp.moveaxis(total, -4, -2), jnp.exp(total)
-        between = jnp.tril(jnp.exp(jnp.tril(by_head - by_head.mT)))
-        return cls(kept, between, jnp.exp(total[..., -1:, :, :, :] - total), kept[..., -1, :, None, :, :])
+        total = jnp.cumsum(jnp.maximum(log_decay, LEAST_LOG_DECAY), -1)
+        between, kept = jnp.triu(jnp.exp(jnp.triu(total - total.mT))), jnp.exp(total)
+        return cls(kept, between, jnp.exp(total[..., -1:] - total), kept[..., -1:])
 
     def next_state(self, writes: Array, b: Array, state: Array) -> Array:
         return self.whole * state + _written(b, self.lasting * writes)
 
 
 def _read(keys: Array, state: Array) -> Array:
-    return _einsum("...ign,...gnrp->...igrp", keys, state)
+    return _einsum("...grpn,...gni->...grpi", state, keys[..., 0, :, :])
 
 
 def _written(keys: Array, values: Array) -> Array:
-    return _einsum("...ign,...igrp->...gnrp", keys, values)
+    return _einsum("...grpi,...gni->...grpn", values, keys[..., 0, :, :])
 
 
-def _scores(b: Array, c: Array) -> Array:
-    """[g, 1, i, j]"""
-    return _einsum("...ign,...jgn->...gij", c, b)[..., None, :, :]
-
-
-def _cut(x: Array, groups: int | None = None) -> Array:
-    """[..., seq, heads, dim] as [chunks, ..., i, g, r, dim], where only `groups` divides the heads.
-
-    Zeros, which do nothing, fill the last chunk.
-    """
+def _cut(x: Array, groups: int) -> Array:
+    """[..., seq, heads, dim] as [chunks, ..., g, r, dim, i]. Zeros, which do nothing, fill the last."""
     *batch, seq, heads, dim = x.shape
-    size, grouped = min(seq, CHUNK), (groups, heads // groups) if groups else (heads,)
+    size = min(seq, CHUNK)
     x = jnp.pad(x, [*[(0, 0)] * len(batch), (0, -seq % size), (0, 0), (0, 0)])
-    return jnp.moveaxis(x.reshape(*batch, -1, size, *grouped, dim), len(batch), 0)
+    return jnp.moveaxis(x.reshape(*batch, -1, size, groups, heads // groups, dim), (-5, -4), (0, -1))
 
 
-def _join(chunks: Array, shape: Sequence[int]) -> Array:
-    *batch, seq, heads, dim = shape
-    return jnp.moveaxis(chunks, 0, len(batch)).reshape(*batch, -1, heads, dim)[..., :seq, :, :]
+def _join(chunks: Array, seq: int) -> Array:
+    x = lax.collapse(jnp.moveaxis(chunks, (0, -1), (-5, -4)), -3, -1)
+    return lax.collapse(x, -4, -2)[..., :seq, :, :]
 
 
 def _chunks(x: Array, dt: Array, log_decay: Array, b: Array, c: Array) -> list[Array]:
-    return [*(_cut(own, b.shape[-2]) for own in (x * dt[..., None], log_decay[..., None])), _cut(b), _cut(c)]
+    return [_cut(own, b.shape[-2]) for own in (x * dt[..., None], log_decay[..., None], b, c)]
 
 
 def _by_group(state: Array, groups: int) -> Array:
-    """As [..., g, n, r, p], so that one matmul serves all the heads of a group."""
-    return state.reshape(*state.shape[:-3], groups, -1, *state.shape[-2:]).swapaxes(-2, -3)
+    """As [..., g, r, p, n], so that one matmul serves all the heads of a group."""
+    return state.reshape(*state.shape[:-3], groups, -1, *state.shape[-2:]).mT
 
 
 def _by_head(state: Array) -> Array:
-    return lax.collapse(state.swapaxes(-2, -3), -4, -2)
+    return lax.collapse(state.mT, -4, -2)
 
 
 def _plain(x: Array, dt: Array, log_decay: Array, b: Array, c: Array, state: Array) -> Sequence[Array]:
@@ -146,11 +138,11 @@ def _plain(x: Array, dt: Array, log_decay: Array, b: Array, c: Array, state: Arr
     def visit(state: Array, tokens: Sequence[Array]) -> tuple[Array, Array]:
         writes, log_decay, b, c = tokens
         decays = _Decays.of(log_decay)
-        within = _einsum("...grij,...jgrp->...igrp", _scores(b, c) * decays.between, writes)
+        within = _dot(writes, _dot(b.mT, c) * decays.between)
         return decays.next_state(writes, b, state), decays.kept * _read(c, state) + within
 
     state, out = lax.scan(visit, _by_group(state, b.shape[-2]), _chunks(x, dt, log_decay, b, c))
-    return _join(out, x.shape), _by_head(state)
+    return _join(out, seq), _by_head(state)
 
 
 _fast = with_cpu_lowering("selective_scan", _plain, calls.selective_scan, like=(0, 5))
@@ -167,7 +159,7 @@ def _backward(saved: Sequence[Array], cotangents: Sequence[Array]) -> Gradients:
         (state, states), (writes, log_decay, b) = carried, (own[i] for own in chunks[:3])
         return _Decays.of(log_decay).next_state(writes, b, state), states.at[i].set(state)
 
-    room = jnp.broadcast_to(g[..., 0, :, None, :, :], (count, *state.shape))
+    room = jnp.broadcast_to(g[..., :1], (count, *state.shape))
     _, states = lax.fori_loop(0, count, keep_state, (state, room))
 
     def go_back(step: Array, carried: Any) -> Any:
@@ -176,7 +168,7 @@ def _backward(saved: Sequence[Array], cotangents: Sequence[Array]) -> Gradients:
         return by_state, [own.at[i].set(gradient) for own, gradient in zip(arrays, gradients, strict=True)]
 
     by_state, gradients = lax.fori_loop(0, count, go_back, (by_state, chunks))
-    by_writes, by_log_decay, by_b, by_c = map(_join, gradients, (x.shape, (*dt.shape, 1), b.shape, c.shape))
+    by_writes, by_log_decay, by_b, by_c = (_join(own, x.shape[-3]) for own in gradients)
     by_dt = (by_writes * x).sum(-1) + by_log_decay[..., 0] * a
     return by_writes * dt[..., None], by_dt, by_log_decay[..., 0] * dt, by_b, by_c, _by_head(by_state)
 
@@ -187,22 +179,28 @@ def _chunk_gradients(operands: Sequence[Array], g: Array, by_next: Array) -> Seq
     kept, between, lasting, whole = _Decays.of(log_decay)
 
     def keys_by(values: Array, state: Array) -> Array:
-        return _einsum("...igrp,...gnrp->...ign", values, state)
+        return _einsum("...grpi,...grpn->...gin", values, state).mT[..., None, :, :]
 
-    scores, by_scores = _scores(b, c), _einsum("...igrp,...jgrp->...grij", g, writes) * between
+    def by_token(x: Array) -> Array:
+        return x.sum(-2, keepdims=True)
+
+    scores, by_scores = _dot(b.mT, c), _dot(writes.mT, g) * between
     by_read, by_written = kept * g, lasting * _read(b, by_next)
-    by_writes = _einsum("...grij,...igrp->...jgrp", scores * between, g) + by_written
-    shared = by_scores.sum(-3)
-    by_b = keys_by(lasting * writes, by_next) + _einsum("...gij,...ign->...jgn", shared, c)
-    by_c = keys_by(by_read, state) + _einsum("...gij,...jgn->...ign", shared, b)
+    by_writes, shared = _dot(g, (scores * between).mT) + by_written, by_scores.sum(-3, keepdims=True)
+    by_b = keys_by(lasting * writes, by_next) + _dot(c, shared.mT)
+    by_c = keys_by(by_read, state) + _dot(b, shared)
 
     # A token's decay acts on all that crosses it: from the first state or an earlier token, to itself, a
     # later token or the next state. No term is subtracted, so a fast decay's small gradient stays precise.
-    axis, gaps = g.ndim - 4, jnp.tril(by_scores * scores, -1)
-    crossing = jnp.tril(lax.cumsum(gaps, gaps.ndim - 2, reverse=True), -1).sum(-1, keepdims=True)
-    from_first = lax.cumsum((by_read * _read(c, state)).sum(-1, keepdims=True), axis, reverse=True)
-    to_next = (writes * by_written).sum(-1, keepdims=True)
-    through = (whole * by_next * state).sum((-3, -1))[..., None, :, :, None]
-    earlier = jnp.concatenate([through, to_next[..., :-1, :, :, :]], axis)
-    by_log_decay = jnp.moveaxis(crossing, -2, -4) + from_first + lax.cumsum(earlier, axis)
+    later = jnp.tri(g.shape[-1], dtype=g.dtype)
+
+    def summed(x: Array, which: Array) -> Array:
+        """Running sums over tokens, which on a CPU are faster as a matmul."""
+        return _einsum("...i,ij->...j", x, which)
+
+    within = by_token(jnp.triu(summed(by_scores * scores, later), 1))
+    from_first = by_token(summed(by_read * _read(c, state), later))
+    to_next = by_token(summed(writes * by_written, 1 - later))
+    through = whole * (by_next * state).sum((-2, -1), keepdims=True)
+    by_log_decay = within + from_first + to_next + through
     return by_writes, by_log_decay, by_b, by_c, whole * by_next + _written(c, by_read)
