@@ -1,3 +1,4 @@
+from tests.llm.embedding.tiny_encoders import write_folder
 from tests.llm.refusals import refused
 from tests.llm.tiny_models import tiny_model, write_tiny_model
 from tljax.llm.files import open_model, write_gguf
@@ -16,6 +17,12 @@ def test_architecture_type_mix_and_memory(tmp_path):
         # The values of a head of 16 are padded to 32.
         half, full = ((weights + length * 2 * 2 * (16 + 32) * size) / 1e6 for size in (2, 4))
         assert f"{half:.1f} MB with a cache of {length:,} tokens, or {full:.1f} MB with f32" in text
+
+
+def test_an_encoder_has_pooling_and_no_cache(tmp_path):
+    text = describe(open_model(write_folder(tmp_path, layers=1)))
+    assert "mean pooling, from an encoder" in text
+    assert not any(word in text for word in ("rope", "cache", "tied", "recurrent"))
 
 
 def test_name_cannot_write_to_the_terminal(tmp_path):

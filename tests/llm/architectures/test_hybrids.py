@@ -158,7 +158,7 @@ def test_a_file_may_turn_rope_on_beside_mamba_layers(tmp_path):
     with_rope = replace(file, metadata=file.metadata | {"granitehybrid.rope.scaling.finetuned": True})
     # Three rows of the convolution's 160 channels, and 4 heads of 16 by 32.
     assert "recurrent     1 layers, which keep 10.1 kB" in describe(file)
-    assert "rope          none" in describe(file) and "rope          base 10,000" in describe(with_rope)
+    assert "\nrope " not in describe(file) and "rope          base 10,000" in describe(with_rope)
 
 
 @pytest.mark.parametrize(

@@ -25,18 +25,17 @@ def describe(file: ModelFile) -> str:
     config = read_config(file)
     tensors = list(file.tensors.values())
     name = "".join(filter(str.isprintable, file.setting("general.name", str, file.path.name)))
+    is_tied = config.causal and "output.weight" not in file.tensors
     rows = {
         "name": [name],
         "architecture": [config.architecture],
-        "parameters": [
-            f"{_parameters(tensors):,}" + ("" if "output.weight" in file.tensors else ", tied embeddings")
-        ],
+        "parameters": [f"{_parameters(tensors):,}" + ", tied embeddings" * is_tied],
         "layers": [f"{config.layers} of width {config.width}, feed-forward {config.ffn_width}"],
         "attention": [
             f"{config.heads} heads of size {config.head_dim}, {config.kv_heads} for keys and values"
         ],
         **_further_parts(config),
-        "rope": [_rope(config)],
+        "rope": [_rope(config)] if config.ropes else [],
         "context": [f"{config.context_length:,} tokens"],
         "tokenizer": [_tokenizer(config, file)],
         "types": _type_mix(tensors),
@@ -71,6 +70,10 @@ def _further_parts(config: Config) -> dict[str, list[str]]:
         rows["experts"] = [
             f"{experts.used} of {experts.count} for each token, of width {experts.width}{shared}"
         ]
+    if config.embeds:
+        rows["embeddings"] = [
+            f"{config.pooling or 'mean'} pooling" + ", from an encoder" * (not config.causal)
+        ]
     return rows
 
 
@@ -84,8 +87,6 @@ def _bytes(types: Any) -> int:
 
 
 def _rope(config: Config) -> str:
-    if not config.ropes:
-        return "none"
     kind = "YaRN" if config.yarn else "linear"
     scaled = (
         ", LongRoPE"
@@ -117,6 +118,8 @@ def _type_mix(tensors: list[Tensor]) -> list[str]:
 
 def _memory(config: Config, weights: int) -> list[str]:
     """The cache is float16 with int8 activations, and float32 without."""
+    if not config.causal:
+        return [f"{_size(weights)} of weights"]
 
     def total(length: int, activations: str) -> str:
         return _size(weights + _bytes(state_types(config, (), length, precision_of(activations).cache_dtype)))
