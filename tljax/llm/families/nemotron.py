@@ -17,7 +17,7 @@ from tljax.llm.files.model_file import ModelFile, shown
 from tljax.llm.model.block import Block, FeedForward, Mixer, Slots, WiredBlock
 from tljax.llm.model.config import Config, Routing
 from tljax.llm.model.context import Context
-from tljax.llm.model.feed_forward import Activation, Experts, SharedExpert
+from tljax.llm.model.feed_forward import MLP, Activation, Experts, SharedExpert
 
 # The kinds of layer as hybrid_override_pattern spells them, by their names in layers_block_type.
 _LETTERS = {
@@ -58,7 +58,7 @@ class Absent(Mixer, FeedForward):  # type: ignore[misc]
 class HalfBlock(WiredBlock):
     """One norm and one part. The other part is `Absent`."""
 
-    norms: tuple[str, str] = ("attn_norm", "attn_norm")
+    norms: tuple[str, str] = ("attn_norm", "attn_norm")  # one tensor, whichever part it serves
 
     def __call__(self, ctx: Context, x: Array, state: Any) -> tuple[Array, Any]:
         normed = ctx.norm(x, "attn_norm")
@@ -109,19 +109,18 @@ class NemotronH(MambaHybrid):
     def block(self, config: Config, index: int) -> Block:
         if not self.mlp(config, index).width:
             return HalfBlock(self.mixer(config, index), Absent())
-        ffn: Any = replace(self.feed_forward(config, index), activation=SQUARED_RELU)  # type: ignore[type-var]
+        ffn = self.feed_forward(config, index)
+        assert isinstance(ffn, MLP | Experts)
         if isinstance(ffn, Experts) and isinstance(ffn.shared, SharedExpert):
             ffn = replace(ffn, shared=replace(ffn.shared, activation=SQUARED_RELU))
-        return HalfBlock(Absent(), ffn)
+        return HalfBlock(Absent(), replace(ffn, activation=SQUARED_RELU))
 
     def standardized(self, file: ModelFile) -> ModelFile:
         """The norms' epsilon may be under LayerNorm's key alone."""
-        key = f"{self.architecture}.attention.layer_norm_{{}}epsilon"
-        if (eps := file.metadata.get(key.format(""))) is None:
+        key, other = (f"{self.architecture}.attention.layer_norm_{end}" for end in ("rms_epsilon", "epsilon"))
+        if key in file.metadata or other not in file.metadata:
             return file
-        return replace(
-            file, metadata=file.metadata | {key.format("rms_"): file.metadata.get(key.format("rms_"), eps)}
-        )
+        return replace(file, metadata=file.metadata | {key: file.metadata[other]})
 
     def read_keys(self, keys: Keys, config: Config) -> Changes:
         return self.read_mamba(keys, has_rope=False) | {"rope_dims": None}
