@@ -49,6 +49,14 @@ def test_padding_may_lie_anywhere(opened, pooling):
     np.testing.assert_allclose(llm.pooled(model, ids, pooling), [expected, expected, 0 * expected], atol=1e-6)
 
 
+def test_int8_features_do_not_depend_on_the_batch(tmp_path):
+    llm.quantize_file(write_folder(tmp_path / "folder", layers=1), tmp_path / "model.gguf", "Q8_0")
+    model, tokenizer = llm.load(tmp_path / "model.gguf", "int8")
+    short, ids = tokenizer.encode("the cat"), tokenizer.encode([*TEXTS * 20, "the cat"])
+    among, alone = np.asarray(model.features(ids))[-1], np.asarray(model.features([*short, -1]))
+    np.testing.assert_array_equal(among[: len(short)], alone[:-1])
+
+
 def test_long_texts_are_refused_unless_they_may_be_cut(opened):
     model, tokenizer = opened("bert")
     with refused(

@@ -99,6 +99,7 @@ def _bert(_, layers, width):
     config = {
         "architectures": ["BertModel"],
         "model_type": "bert",
+        "id2label": {"0": "LABEL_0"},
         "layer_norm_eps": 1e-12,
         "type_vocab_size": 2,
     }

@@ -11,8 +11,9 @@ from urllib.parse import urlsplit
 import pytest
 from huggingface_hub import constants, hf_api, hf_hub_download
 
+from tests.llm.embedding.tiny_encoders import write_folder
 from tests.llm.files.test_checkpoint_tokenizer import write_tekken
-from tests.llm.tiny_checkpoints import change_json, write_checkpoint
+from tests.llm.tiny_checkpoints import change_json, write_checkpoint, write_json
 from tests.llm.tiny_models import tiny_model
 from tljax.llm.files import hub as hub_module
 from tljax.llm.files import open_model, write_gguf
@@ -112,6 +113,19 @@ def test_checkpoint_fetches_only_what_it_needs_and_then_opens_from_the_cache(hub
     hub.requests.clear()
     assert opened("owner/repo") == "repo"
     assert hub.requests == []
+
+
+def test_an_embedding_model_s_modules_are_fetched_too(hub):
+    write_json(write_folder(hub.folder, "gemma-embedding", layers=1) / "sentence_bert_config.json", {})
+    needed = {path.relative_to(hub.folder).as_posix() for path in hub.folder.rglob("*.*")}
+    file = open_model("owner/repo")
+    assert read_config(file) == read_config(open_model(hub.folder))
+    assert downloads(hub) == needed
+    hub.requests.clear()
+    assert opened("owner/repo") == "repo" and hub.requests == []
+    weights = file.path / "3_Dense" / "model.safetensors"
+    weights.resolve().unlink(), weights.unlink()
+    assert "dense_3.weight" in open_model("owner/repo").tensors
 
 
 def test_interrupted_download_is_finished(hub):

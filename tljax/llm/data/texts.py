@@ -13,7 +13,7 @@ def read_texts(
 ) -> list[tuple[str, str]]:
     """Each text's place, for messages, and the text. An empty line counts, so that rows keep to lines."""
     columns, sheet = check_columns(columns, {"text": ()})
-    if not columns and path.name.lower().removesuffix(".gz").endswith(".txt"):
+    if not (columns or sheet) and path.name.lower().removesuffix(".gz").endswith(".txt"):
         return _lines(path, read_text(path, encoding))
     name = columns.get("text") or "text"
 

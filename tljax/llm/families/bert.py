@@ -55,6 +55,8 @@ class PostNormEncoder(Family):
         return NormedEmbedding(config.vocab_size, config.width, token_types=self.token_types)
 
     def read_keys(self, keys: Keys, config: Config) -> Changes:
+        # The converter copies labels even where there is no classifier. One that has tensors is refused.
+        keys.unread.pop("classifier.output_labels", None)
         table = keys.file.tensors.get("token_types.weight")
         count = 0 if table is None else (1, *table.shape)[-2]
         return {"family": replace(self, token_types=count)} | gguf_keys.encoder(keys)
@@ -73,6 +75,7 @@ class Bert(PostNormEncoder):
         "hidden_act": ("gelu",),
         "position_embedding_type": ("absolute",),
         "is_decoder": (False,),
+        "is_causal": (False,),
         "add_cross_attention": (False,),
     }
     layer_list = "encoder.layer"
@@ -119,6 +122,7 @@ class NomicBert(PostNormEncoder):
         "hidden_act": ("silu",),
         "activation_function": ("swiglu",),
         "causal": (False,),
+        "is_causal": (False,),
         "prenorm": (False,),
         "parallel_block": (False,),
         "use_rms_norm": (False,),

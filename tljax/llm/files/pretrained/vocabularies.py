@@ -235,7 +235,8 @@ def read_wordpiece(
             raise ValueError(f"{path}: WordPiece with {key} = {shown(value)} is not supported")
     for index, text in texts.items():
         table.put(index, text[2:] if text.startswith("##") and text != "##" else "▁" + text, TokenType.NORMAL)
-    ids, settings = {text: index for index, text in texts.items()}, {"model": "bert"}
+    ids = {text: index for index, text in texts.items()}
+    settings: dict[str, Any] = {"model": "bert"}
     for role, keys in _WORDPIECE_ROLES.items():
         named = options.get(f"{role}_token") or found.get(f"{role}_token") or f"[{role.upper()}]"
         if (text := named["content"] if isinstance(named, dict) else named) in ids:
