@@ -247,4 +247,7 @@ def test_sums_along_rows(width):
     x, eps = normal(3, 50, width), np.full((3, 50, 1), 0.5, np.float32)
     squares = np.square(np.float64(x)).sum(-1, keepdims=True)
     assert relative_error(calls.row_dots(x, x, eps)[0], squares) < 1e-6
-    assert relative_error(calls.unit_rows(x, eps)[0], x / np.sqrt(squares / width + eps)) < 1e-6
+    (unit,), (centered,) = (calls.unit_rows(x, eps, centered=own) for own in (False, True))
+    assert relative_error(unit, x / np.sqrt(squares / width + eps)) < 1e-6
+    expected = (x - x.mean(-1, float, keepdims=True)) / np.sqrt(x.var(-1, float, keepdims=True) + eps)
+    np.testing.assert_allclose(centered, expected, atol=1e-6)
