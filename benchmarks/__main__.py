@@ -15,6 +15,7 @@ SUITES = (
     "models",
     "architectures",
     "gpt_oss",
+    "hybrids",
     "kernels",
     "builds",
     "arm",
@@ -26,6 +27,7 @@ SUITES = (
     "ops",
     "handles",
     "scores",
+    "embedding",
 )
 # Parts of those suites that take a few minutes each.
 PARTS = (

@@ -21,7 +21,11 @@ def config(layers=32, heads=32, kv_heads=8, architecture="llama"):
 
 
 def type_of(mix, name, row_length=4096, tied=False, layers=32, **sizes):
-    names = [name, *(f"blk.{layer}.attn_v" for layer in range(layers)), *["output"] * (not tied)]
+    names = [
+        name,
+        *(f"blk.{i}.{stem}" for i in range(layers) for stem in ("attn_v", "ffn_down")),
+        *["output"] * (not tied),
+    ]
     tensors = {f"{own}.weight": Tensor(f"{own}.weight", "F16", (64, row_length), None) for own in names}
     file = ModelFile(None, {"llama.block_count": layers}, tensors)
     return tensor_types(MIXES[mix], file, config(layers, **sizes))[f"{name}.weight"]

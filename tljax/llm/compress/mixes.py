@@ -95,8 +95,16 @@ _ROLES = {
     "hc_ffn_down": "ffn_down",  # llama-quantize looks for that text anywhere in a name
     "hc_ffn_down_inject": "ffn_down",
 }
-_ALWAYS_F32 = ("position_embd", "token_types", "ffn_gate_inp", "ssm_conv1d", "indexer")
-_ALWAYS_F32 += ("ssm_a", "ssm_d", "ssm_norm")
+_ALWAYS_F32 = (
+    "position_embd",
+    "token_types",
+    "ffn_gate_inp",
+    "ssm_conv1d",
+    "indexer",
+    "ssm_a",
+    "ssm_d",
+    "ssm_norm",
+)
 # With exactly eight experts, as Mixtral has, attention is so small a share that it gets more bits.
 _BESIDE_EIGHT_EXPERTS = ("Q2_K", "Q3_K_S", "Q3_K_M", "Q4_K_S", "Q4_K_M", "IQ4_NL", "IQ4_XS")
 # For rows that are no multiple of 256 values.
