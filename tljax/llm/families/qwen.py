@@ -11,7 +11,7 @@ from tljax.llm.families import checkpoint_config, gguf_keys
 from tljax.llm.families.checkpoint_config import RopeSettings, Written
 from tljax.llm.families.family import Family, Reordering, mapped
 from tljax.llm.families.gguf_keys import Changes, Keys
-from tljax.llm.files.model_file import ModelFile, Tensor, shown
+from tljax.llm.files.model_file import FLOAT_DTYPES, ModelFile, Tensor, shown, transposed
 from tljax.llm.model.attention import Attention
 from tljax.llm.model.block import Block, FeedForward, Mixer, Slots, matrices
 from tljax.llm.model.config import Config, Recurrence, Routing
@@ -140,13 +140,8 @@ class Qwen3VLMoE(Qwen3VL):
                 return tensor
             width, hidden = config.setting("hidden_size", int), config.setting("moe_intermediate_size", int)
             wanted = (width, hidden) if tensor.name.endswith("down_proj") else (2 * hidden, width)
-            if tensor.shape[1:] == wanted or tensor.shape[:0:-1] != wanted:
-                return tensor
-            return replace(
-                tensor,
-                shape=(tensor.shape[0], *wanted),
-                read=lambda: tensor.read().reshape(*tensor.shape, -1).swapaxes(1, 2).ravel(),
-            )
+            is_turned = tensor.shape[1:] != wanted and tensor.shape[:0:-1] == wanted
+            return transposed(tensor) if is_turned and tensor.type in FLOAT_DTYPES else tensor
 
         return list(map(upright, tensors)), {}
 
