@@ -3,11 +3,14 @@
 import json
 
 import numpy as np
+import openpyxl
 import pytest
 
 from tests.llm.embedding.samples import STORED, TEXTS
 from tests.llm.embedding.tiny_encoders import write_tiny_encoder
 from tljax.cli import main
+from tljax.llm.data import DataWarning
+from tljax.llm.data.texts import read_texts
 
 FILES = {
     "texts.txt": "\n".join(TEXTS) + "\n",
@@ -46,6 +49,21 @@ def test_texts_come_from_any_source_and_go_to_any_output(run, tmp_path):
     assert (tmp_path / "out.jsonl").read_text(encoding="utf-8") == printed
 
 
+@pytest.mark.parametrize("table", ['text\na\n""\nb\n', "id,text\n1,a\n\n,\n3,b\n,\n"])
+def test_an_empty_row_keeps_the_later_ones_in_their_places(tmp_path, table):
+    (path := tmp_path / "texts.csv").write_text(table)
+    assert [text for _, text in read_texts(path)] == ["a", "", "b"]
+
+
+def test_a_workbook_keeps_its_empty_rows_and_names_the_sheets_left_out(tmp_path):
+    book = openpyxl.Workbook()
+    book.active["A1"], book.active["A2"], book.active["A4"] = "text", "a", "b"
+    book.create_sheet("More").append(["c"])
+    book.save(path := tmp_path / "texts.xlsx")
+    with pytest.warns(DataWarning, match="not used: the sheet 'More'"):
+        assert [text for _, text in read_texts(path)] == ["a", "", "b"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -58,6 +76,7 @@ def test_texts_come_from_any_source_and_go_to_any_output(run, tmp_path):
         (["embed", "-p", "a", "-o", "texts.jsonl"], "exists and is not a file of embeddings"),
         (["embed", "-p", "a", "-o", "out.csv"], "should end in .npy or .jsonl"),
         (["embed", "-p", "a", "--prompt-name", "query"], "no prompt named 'query'"),
+        (["evaluate", "texts.txt"], "a query and a passage; got plain text"),
         (["generate", "-p", "a"], "bert is an encoder"),
         (["perplexity", "-f", "texts.txt", "-c", "8"], "bert is an encoder"),
     ],

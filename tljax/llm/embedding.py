@@ -3,7 +3,7 @@
 import operator
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,11 @@ def embed(
     """
     if isinstance(texts, str):
         return embed(model, tokenizer, [texts], pooling, prefix=prefix, max_length=max_length)[0]
+    if isinstance(texts, Mapping) or hasattr(texts, "column_names") or getattr(texts, "ndim", 1) > 1:
+        kind = type(texts).__name__  # A loop over a dict or a data frame gives the names of its columns.
+        raise TypeError(
+            f'`texts` should be a list of strings, got {kind}: give one column, as in data["text"]'
+        )
     pooling = pooling_of(model.config, pooling)
     return embed_ids(model, embedding_ids(model.config, tokenizer, texts, prefix, max_length), pooling)
 

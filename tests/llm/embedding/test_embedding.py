@@ -29,6 +29,11 @@ def test_embeddings_are_those_of_sentence_transformers(opened, kind):
     np.testing.assert_allclose(llm.embed(*opened(kind), TEXTS)[:, :3], STORED[kind], atol=2e-5)
 
 
+def test_a_table_is_not_taken_for_the_names_of_its_columns(opened):
+    with pytest.raises(TypeError, match="got dict: give one column"):
+        llm.embed(*opened("bert"), {"text": TEXTS})
+
+
 def test_a_causal_model_is_pooled_as_asked_and_else_by_the_mean(tmp_path):
     model, tokenizer = llm.load(write_tiny_model(tmp_path / "model.gguf", layers=1))
     features = np.asarray(model.features(tokenizer.encode(TEXTS[0])))

@@ -84,6 +84,7 @@ class Wanted(NamedTuple):
     fits: Callable[[Mapping[str, Any]], object]
     needs: str  # the fields, in words
     naming: str  # how `columns` would name them
+    keeps_empty_rows: bool = False  # of a table, where results must line up with its rows
 
 
 def normal(name: object) -> str:

@@ -21,7 +21,7 @@ from tljax.llm.data.fields import (
     normal,
 )
 from tljax.llm.data.reading import DataWarning
-from tljax.llm.data.sources import Source, name_of, records_of
+from tljax.llm.data.sources import PlainText, Source, name_of, records_of
 from tljax.llm.embedding import text_ids
 from tljax.llm.text import Tokenizer
 
@@ -142,7 +142,8 @@ class _Reader:
 
     def add(self, record: Any) -> None:
         if not isinstance(record, Mapping):
-            raise ValueError(f"an embedding model takes records with {_NEEDS}; got {type(record).__name__}")
+            got = "plain text" if isinstance(record, PlainText) else type(record).__name__
+            raise ValueError(f"an embedding model takes records with {_NEEDS}; got {got}")
         filled = {key: value for key, value in record.items() if not is_blank(value)}
         asked, answered = self._one(record, "query"), self._one(record, "passage")
         query, passages = as_text(_value(filled[asked]), repr(asked)), _texts(filled[answered], answered)

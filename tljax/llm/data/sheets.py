@@ -52,7 +52,7 @@ def read_csv(path: Path, text: str, wanted: Wanted, unused: list[str]) -> Record
                 f"{path}:{row.line}: the row has {len(row.cells)} cells and the header {len(header.cells)}; "
                 f"put quotes around a cell that holds {delimiter!r}"
             )
-    return _records(f"{path}:", header, [*_first_rows(text, delimiter)], rows, unused)
+    return _records(f"{path}:", header, [*_first_rows(text, delimiter)], rows, wanted, unused)
 
 
 def csv_header(text: str, wanted: Wanted) -> tuple[str, Row] | None:
@@ -82,7 +82,10 @@ def read_workbook(path: Path, wanted: Wanted, sheet: str | None, unused: list[st
         raise ValueError(f"{path} has records in the sheets {listed}: choose one with `columns` sheet=NAME")
     unused += (f"the sheet {other!r}" for other in sheets if other != name and sheets[other] and not sheet)
     rows = [row for row in sheets[name] if row.line > header.line]
-    return _records(f"{path}, sheet {name!r}, row ", header, sheets[name], rows, unused)
+    if wanted.keeps_empty_rows and rows:
+        by_line = {row.line: row for row in rows}
+        rows = [by_line.get(line, Row(line, [""])) for line in range(header.line + 1, rows[-1].line + 1)]
+    return _records(f"{path}, sheet {name!r}, row ", header, sheets[name], rows, wanted, unused)
 
 
 def _header(rows: Iterable[Row], wanted: Wanted) -> Row | None:
@@ -113,7 +116,9 @@ def _no_header(path: Path, wanted: Wanted, rows: Iterable[Row]) -> ValueError:
     )
 
 
-def _records(place: str, header: Row, first: list[Row], rows: list[Row], unused: list[str]) -> Records:
+def _records(
+    place: str, header: Row, first: list[Row], rows: list[Row], wanted: Wanted, unused: list[str]
+) -> Records:
     names = [str(name).strip() or f"column {number}" for number, name in enumerate(header.cells, 1)]
     known = [normal(name) for name in names]
     if twice := [name for name in names if known.count(normal(name)) > 1]:
@@ -132,7 +137,7 @@ def _records(place: str, header: Row, first: list[Row], rows: list[Row], unused:
         if len(repeated) > 1 and sorted(filled) == sorted(repeated):
             if filled != repeated:
                 raise ValueError(f"{place}{row.line}: a second header has the columns in another order")
-        elif filled:
+        elif filled or (wanted.keeps_empty_rows and row.cells and row.line < last.line):
             yield f"{place}{row.line}", dict(zip(names, itertools.chain(row.cells, itertools.repeat(""))))  # noqa: B905
 
 

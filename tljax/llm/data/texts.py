@@ -1,17 +1,19 @@
 """Texts to embed, from the lines of a file or from one field of its records."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from tljax.llm.data.fields import Columns, Wanted, as_text, check_columns, normal
+from tljax.llm.data.reading import DataWarning
 from tljax.llm.data.sources import PlainText, read_text, records_of
 
 
 def read_texts(
     path: Path, columns: Columns | None = None, encoding: str | None = None
 ) -> list[tuple[str, str]]:
-    """Each text's place, for messages, and the text. An empty line counts, so that rows keep to lines."""
+    """Each text's place, for messages, and the text. Empty lines and rows count, so that results line up."""
     columns, sheet = check_columns(columns, {"text": ()})
     if not (columns or sheet) and path.name.lower().removesuffix(".gz").endswith(".txt"):
         return _lines(path, read_text(path, encoding))
@@ -20,10 +22,9 @@ def read_texts(
     def keys_of(record: Any) -> list[Any]:
         return [key for key in record if normal(key) == normal(name)] if isinstance(record, Mapping) else []
 
-    texts = []
-    for place, record in records_of(
-        path, Wanted(columns, keys_of, "a text", "text=NAME"), sheet, encoding, []
-    ):
+    texts, wanted = [], Wanted(columns, keys_of, "a text", "text=NAME", keeps_empty_rows=True)
+    unused: list[str] = []
+    for place, record in records_of(path, wanted, sheet, encoding, unused):
         if isinstance(record, PlainText):
             return _lines(path, record.text)
         if not isinstance(record, str) and len(keys := keys_of(record)) != 1:
@@ -36,6 +37,8 @@ def read_texts(
         texts.append((place, as_text(text, f"{place}: {name!r}")))
     if not texts:
         raise ValueError(f"{path} has no records")
+    if unused:
+        warnings.warn(f"{path}: not used: {', '.join(unused)}", DataWarning, stacklevel=2)
     return texts
 
 
