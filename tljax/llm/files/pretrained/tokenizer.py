@@ -122,8 +122,8 @@ def _metadata(folder: Path, config: dict[str, Any], vocab_size: int, name: str) 
         if (pre, with_bos) == (settings.get("pre"), bos) and token in table.tokens:
             settings["pre"] = known
             break
-    # Qwen 3.5's files may name Qwen 2's class, or hold its pattern. transformers overrules both.
-    if settings.get("pre") == "qwen2" and model_type.startswith("qwen3_5"):
+    # Qwen 3.5's and 4's files may name Qwen 2's class, or hold its pattern. transformers overrules both.
+    if settings.get("pre") == "qwen2" and model_type.startswith(("qwen3_5", "qwen4")):
         settings["pre"] = "qwen35"
     metadata = {f"tokenizer.ggml.{key}": value for key, value in settings.items()}
     return metadata | _chat_templates(folder, options) | {"general.name": _name_for(name, added, table)}

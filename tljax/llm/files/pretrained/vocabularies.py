@@ -36,6 +36,23 @@ def _by_case(suffix: str, digits: str) -> str:
 
 _TEKKEN = _by_case("", _EACH_DIGIT)
 _GPT4O = _by_case("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}")
+# DeepSeek's files hold line breaks and Asian letters themselves, not their escapes.
+_DEEPSEEK3 = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+"
+    "| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+)
+# V2 lists some eighty ranges of cased letters. That pattern is known by its first and last ones.
+_CASED_ENDS = "\\s?[A-Za-z\xb5\xc0-\xd6", "\U0001e900-\U0001e943]+"
+_DEEPSEEK2 = (
+    "[\r\n]",
+    "".join(_CASED_ENDS),
+    "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+    r"\s+$",
+    "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+",
+    _EACH_DIGIT,  # llama.cpp keeps digits together, which is the same since the vocabulary merges none
+)
 
 # By the patterns applied in turn, and whether a whole word in the vocabulary skips merging.
 _RULE_NAMES: dict[tuple[tuple[str | None, ...], bool], str] = {
@@ -48,6 +65,8 @@ _RULE_NAMES: dict[tuple[tuple[str | None, ...], bool], str] = {
     ((_TEKKEN,), True): "tekken",
     ((_GPT4O,), False): "gpt-4o",
     ((_GPT4O,), True): "gpt-4o",
+    (_DEEPSEEK2, False): "deepseek-llm",
+    (_DEEPSEEK3, False): "deepseek-v3",
 }
 # vocab.json leaves the pre-tokenizer to the tokenizer's class.
 _CLASSES: dict[str, dict[str, Any]] = {
@@ -298,7 +317,8 @@ def _patterns(step: dict[str, Any]) -> list[str | None]:
             # Phi-4 keeps only the matches, which is the same for a pattern that matches every character.
             keeps_matches = behavior == "Removed" and step.get("invert") and pattern != _EACH_DIGIT
             if behavior == "Isolated" or keeps_matches:
-                return [pattern]
+                is_cased = pattern.startswith(_CASED_ENDS[0]) and pattern.endswith(_CASED_ENDS[1])
+                return ["".join(_CASED_ENDS) if is_cased else pattern]
     return [None]
 
 
