@@ -7,7 +7,7 @@ Weights are F32, or `type` for the matrices. llama.cpp loads these files too.
 
 import numpy as np
 
-from tljax.llm.files import Tensor, write_gguf
+from tljax.llm.files import Tensor, open_model, write_gguf
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3")
 CHATML = (
@@ -133,3 +133,18 @@ def _pack(values, type):
     except NotImplementedError:
         packed = quantize(values, type).to_bytes()
     return np.frombuffer(packed, np.uint8)
+
+
+def even_imatrix(model):
+    """An importance matrix beside a model's file, in which all columns count alike."""
+    tensors = []
+    for name, tensor in open_model(model).tensors.items():
+        if len(tensor.shape) > 1:
+            sums = np.ones((int(np.prod(tensor.shape[:-2])), tensor.shape[-1]), np.float32)
+            tensors += [
+                Tensor.from_array(f"{name}.in_sum2", sums),
+                Tensor.from_array(f"{name}.counts", sums[:, :1]),
+            ]
+    keys = {"imatrix.datasets": ["none"], "imatrix.chunk_count": 1, "imatrix.chunk_size": 1}
+    write_gguf(path := model.with_suffix(".imatrix"), {"general.type": "imatrix"} | keys, tensors)
+    return path

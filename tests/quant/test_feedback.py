@@ -49,7 +49,22 @@ def test_weights_for_the_columns_lower_the_weighted_error(type):
         np.square(decoded(data, type) - W).sum(0) @ importance
         for data in (Fitter(importance, type).encode(W), encode(W, type))
     ]
-    assert errors[0] < 0.85 * errors[1]
+    # MXFP4 has only powers of two to choose among.
+    assert errors[0] < (1 if type == "MXFP4" else 0.85) * errors[1]
+
+
+@pytest.mark.parametrize("type", ["Q4_K", "IQ4_NL", "MXFP4", "IQ3_XXS", "IQ2_S", "IQ2_XXS"])
+def test_numpy_rounds_as_well_as_the_native_library(type, monkeypatch):
+    fitter = Fitter(hessian_of(evidence(FITTED)), type)
+    native = fitter.encode(W[:11])
+    monkeypatch.setenv("TLJAX_KERNEL", "xla")
+    # A tie that falls the other way changes the rest of its row.
+    assert (fitter.encode(W[:11]) == native).all(1).sum() >= 8
+
+
+def test_weights_that_were_trained_for_a_format_are_not_moved():
+    w = decoded(encode(W, "Q4_0"), "Q4_0")
+    np.testing.assert_array_equal(decoded(fit(w, "Q4_0", evidence(0.8 * FITTED, original=FITTED)), "Q4_0"), w)
 
 
 def test_solving_and_costs_agree_with_numpy():
@@ -110,7 +125,7 @@ def test_a_hessian_that_cannot_be_factored_falls_back_to_its_diagonal(monkeypatc
     assert output_error(data, "Q4_K", np.eye(K)) <= output_error(encode(W, "Q4_K"), "Q4_K", np.eye(K))
 
 
-@pytest.mark.parametrize("type", ["Q4_0", "Q4_1", "Q4_K", "Q6_K"])
+@pytest.mark.parametrize("type", ["Q4_0", "Q4_1", "Q4_K", "Q6_K", "MXFP4", "IQ2_XS"])
 def test_zeros_stay_zeros_and_bad_weights_are_refused(type):
     w = W * (np.arange(24) % 2)[:, None].astype(np.float32)
     assert not decoded(fit(w, type, evidence(FITTED)), type)[::2].any()

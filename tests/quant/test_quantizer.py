@@ -1,3 +1,4 @@
+import itertools
 import subprocess
 
 import gguf
@@ -10,10 +11,12 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import tljax.quant
-from tests.llm.tiny_models import tiny_model
+from tests.llm.tiny_models import even_imatrix, tiny_model, write_tiny_model
 from tljax.llm.files import Tensor, open_model, write_gguf
 from tljax.quant.formats import FORMATS
-from tljax.quant.quantizer import WRITABLE, encode, encoding
+from tljax.quant.grids import grid
+from tljax.quant.quantizer import WRITABLE, encode, encoding, threads
+from tljax.quant.quantizer.schemes import SCHEMES
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -33,7 +36,10 @@ GGML_ERROR = {
     "IQ4_XS": 0.0765,
 }
 BLOCK_TYPES = list(GGML_ERROR)
-READ_ONLY = ["IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S", "IQ1_M", "MXFP4"]
+GRID_TYPES = ["IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS"]
+READ_ONLY = ["IQ1_S", "IQ1_M"]
+# A grid has no zero and no point of equal large values, and MXFP4's scales are powers of two.
+FINE_TYPES = [type for type in WRITABLE if type not in (*GRID_TYPES, "MXFP4")]
 # The types that the gguf package can write, which it does exactly as ggml.
 SIMPLE_TYPES = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"]
 
@@ -73,7 +79,9 @@ def distributions(shape):
 
 
 def test_every_block_format_is_tested():
-    assert {*BLOCK_TYPES, *READ_ONLY} == {name for name, fmt in FORMATS.items() if not fmt.is_float}
+    assert {*BLOCK_TYPES, *GRID_TYPES, "MXFP4", *READ_ONLY} == {
+        name for name, fmt in FORMATS.items() if not fmt.is_float
+    }
 
 
 @pytest.mark.parametrize("type", READ_ONLY)
@@ -110,7 +118,7 @@ def test_float_types_round_to_nearest(type):
     assert encode(w, type).tobytes() == expected.tobytes()
 
 
-@pytest.mark.parametrize("type", WRITABLE)
+@pytest.mark.parametrize("type", [*FINE_TYPES, "MXFP4"])
 def test_zeros_stay_zero(type):
     w = normal(4, 512)
     w[0] = 0
@@ -119,7 +127,7 @@ def test_zeros_stay_zero(type):
     assert not round_trip(w, type)[w == 0].any()
 
 
-@pytest.mark.parametrize("type", WRITABLE)
+@pytest.mark.parametrize("type", FINE_TYPES)
 def test_constants_and_lone_values_survive(type):
     values = np.float32([1, -1, 0.05, -0.3, 77, -6e4])[:, None]
     for w in (values * np.ones((1, 256), np.float32), values * np.eye(1, 256, 37, np.float32)):
@@ -127,13 +135,13 @@ def test_constants_and_lone_values_survive(type):
         assert misses.max() < (0.01 if type.startswith(("IQ4", "BF")) else 0.002)
 
 
-@pytest.mark.parametrize("type", BLOCK_TYPES)
+@pytest.mark.parametrize("type", [*BLOCK_TYPES, *GRID_TYPES, "MXFP4"])
 @pytest.mark.parametrize("size", [1e-9, 1e-20, 1e-42])
 def test_weights_too_small_for_float16_become_zero(type, size):
     assert np.abs(round_trip(normal(2, 256) * np.float32(size), type)).max() <= 10 * size
 
 
-@pytest.mark.parametrize("type", [*BLOCK_TYPES, "F16"])
+@pytest.mark.parametrize("type", [*BLOCK_TYPES, *GRID_TYPES, "F16"])
 @pytest.mark.parametrize("size", [1e10, -1e10, 3e38, -3e38, 1e300])
 def test_weights_too_large_for_float16_are_refused(type, size):
     w = normal(2, 256).astype(np.float64)
@@ -166,6 +174,47 @@ def test_weights_that_ggml_has_already_rounded_are_kept(type):
     np.testing.assert_array_equal(round_trip(w, type), w)
 
 
+@pytest.mark.parametrize("stored", [np.float32, jnp.bfloat16])
+def test_weights_that_were_trained_for_q4_0_get_their_levels_back(stored):
+    random = np.random.default_rng(0)
+    tops = random.integers(1, 9, (512, 1))  # Many blocks do not reach the outermost level.
+    levels = random.integers(-tops, np.minimum(tops, 7) + 1, (512, 32))
+    w = (levels * np.float16(random.normal(0, 0.004, (512, 1))).astype(np.float32)).astype(stored)
+    w = w.reshape(-1, 256)
+    back = round_trip(w, "Q4_0")
+    np.testing.assert_allclose(back, w.astype(np.float32), rtol=2**-8, atol=1e-6)
+    assert (back.astype(stored) == w).mean() > 0.99
+
+
+def test_mxfp4_is_closer_than_the_gguf_packages_and_keeps_what_that_rounded():
+    for name, w in distributions((32, 256)).items():
+        theirs = decode(gguf.quantize(w, gguf.GGMLQuantizationType.MXFP4), "MXFP4")
+        assert error(round_trip(w, "MXFP4"), w) <= error(theirs, w), name
+        np.testing.assert_array_equal(round_trip(theirs, "MXFP4"), theirs, name)
+
+
+@pytest.mark.parametrize("type", GRID_TYPES)
+def test_no_signed_point_of_a_grid_is_closer_than_the_chosen_one(type):
+    w = normal(1, 256)
+    got, points = round_trip(w, type)[0], grid(type).astype(np.float64)
+    group = SCHEMES[type].group_size
+    # The scale of a group is the one under which its values are points of the grid.
+    scale = next(
+        own
+        for own in np.abs(got[0]) / np.unique(points)
+        if all(
+            np.isclose(points, np.abs(run) / own).all(1).any()
+            for run in got[:group].reshape(-1, points.shape[1])
+        )
+    )
+    signs = np.array(list(itertools.product((1, -1), repeat=8)))
+    signs = signs[signs.prod(1) > 0] if SCHEMES[type].has_parity else signs
+    runs = (w[0, :8] * signs).reshape(len(signs), -1, 1, points.shape[1])
+    least = np.square(runs - scale * points).sum(-1).min(-1).sum(-1).min()
+    assert np.square(got[:8] - w[0, :8]).sum() == pytest.approx(least, rel=1e-4)
+    assert not round_trip(0 * w, type).any()
+
+
 def test_q8_0_avoids_the_code_that_ggml_cannot_negate():
     blocks = encode(normal(64, 256), "Q8_0").reshape(-1, 34)
     assert blocks[:, 2:].view(np.int8).min() == -127
@@ -184,8 +233,8 @@ def test_bytes_do_not_depend_on_chunks_or_threads(type, monkeypatch):
     np.testing.assert_array_equal(encode(w[3:4, :256], type), whole[3:4, : whole.shape[1] // 2])
     monkeypatch.setattr(encoding, "_CHUNK", 1024)
     monkeypatch.setattr(encoding, "_LEAST_SHARE", 256)
-    for threads in (1, 3):
-        monkeypatch.setattr(encoding, "_cores", lambda threads=threads: threads)
+    for count in (1, 3):
+        monkeypatch.setattr(threads, "count", lambda count=count: count)
         np.testing.assert_array_equal(encode(w, type), whole)
 
 
@@ -256,3 +305,19 @@ def test_error_is_below_llama_quantizes_on_every_matrix(type, samples_file, llam
             w = tensor.to_array()
             assert theirs[name].type == type
             assert error(round_trip(w, type), w) < error(decode(theirs[name].read(), type), w), name
+
+
+@pytest.mark.reference
+@pytest.mark.parametrize("type", GRID_TYPES)
+def test_a_grid_s_error_is_below_llama_quantizes(type, llama_cpp, tmp_path):
+    source = write_tiny_model(tmp_path / "source.gguf", layers=1, width=256, ffn_width=256)
+    matrices = {name: t for name, t in open_model(source).tensors.items() if "ffn_" in name and t.shape[1:]}
+    # IQ2_M is the mix of the format IQ2_S.
+    options = "--pure", "--imatrix", even_imatrix(source), source, tmp_path / "out.gguf"
+    mix = "IQ2_M" if type == "IQ2_S" else type
+    subprocess.run([llama_cpp("llama-quantize"), *options, mix, "1"], check=True, capture_output=True)
+    theirs = open_model(tmp_path / "out.gguf").tensors
+    for name, tensor in matrices.items():
+        w = tensor.to_array()
+        assert theirs[name].type == type
+        assert error(round_trip(w, type), w) < error(decode(theirs[name].read(), type), w), name

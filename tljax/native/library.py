@@ -48,6 +48,12 @@ def wanted() -> bool:
     return os.environ.get("TLJAX_KERNEL") != "xla" and available()
 
 
+@functools.cache
+def loaded() -> ctypes.CDLL:
+    """The library in use, for its plain functions."""
+    return ctypes.CDLL(str(_find(str(_load()))))
+
+
 def describe() -> str:
     return f"native ({_load()}, {thread_count()} thread{'s' * (thread_count() > 1)})"
 

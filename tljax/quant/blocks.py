@@ -13,7 +13,7 @@ from tljax.quant.grids import grid
 
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 # Twice the magnitudes of a four-bit float.
-_FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12)
+FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12)
 
 
 def _floats(raw: Array, dtype: type) -> Array:
@@ -127,7 +127,7 @@ def iq4_xs(block: Array) -> Array:
 def mxfp4(block: Array) -> Array:
     """level * 2 ** (exponent - 128), put together as bits because XLA flushes subnormal products to zero."""
     exponent, codes = block[..., :1].astype(jnp.int32), _fields(block[..., 1:], 4, 16)
-    levels = _levels(codes & 7, _FP4_LEVELS).astype(jnp.int32)
+    levels = _levels(codes & 7, FP4_LEVELS).astype(jnp.int32)
     unscaled = lax.bitcast_convert_type(levels.astype(jnp.float32), jnp.int32)
     biased = (unscaled >> 23) + exponent - 128
     bits = jnp.where(biased > 0, biased << 23 | unscaled & 0x7FFFFF, levels << 21 + exponent)

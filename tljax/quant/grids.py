@@ -30,6 +30,22 @@ def grid(name: str) -> np.ndarray:
     return np.array(levels, np.int8)[numbers[:, None] // len(levels) ** np.arange(coordinates) % len(levels)]
 
 
+@functools.cache
+def _by_number(name: str) -> tuple[np.ndarray, np.ndarray]:
+    coordinates, levels = _LATTICES[name]
+    digits = np.searchsorted(levels, np.arange(levels[-1] + 1)).astype(np.intp)
+    indices = np.zeros(len(levels) ** coordinates, np.uint16)
+    indices[digits[grid(name)] @ len(levels) ** np.arange(coordinates)] = np.arange(len(grid(name)))
+    return digits, indices
+
+
+def indices_of(name: str, values: np.ndarray) -> np.ndarray:
+    """The reverse of `grid`, for points that lie end to end in each column of `values`."""
+    (coordinates, levels), (digits, indices) = _LATTICES[name], _by_number(name)
+    runs = digits.take(values, mode="clip").reshape(-1, coordinates, values.shape[1])
+    return indices[np.einsum("rcb,c->rb", runs, len(levels) ** np.arange(coordinates))]
+
+
 # The formats fix these, and the native kernel has the same in grid_bits.h.
 _BITMAPS = {
     "IQ1_S": (

@@ -14,6 +14,7 @@
 #include "processor.h"
 #include "qmatmul.h"
 #include "recurrent_handlers.h"
+#include "rounding.h"
 #include "rows.h"
 
 namespace tljax {

@@ -1,23 +1,19 @@
 """Check a matrix, and encode it in chunks on several threads."""
 
-import math
-import os
-from concurrent.futures import ThreadPoolExecutor
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
 from tljax.quant.formats import Format, lookup
+from tljax.quant.quantizer import points, threads, trained
 from tljax.quant.quantizer.packing import write_fields
-from tljax.quant.quantizer.schemes import SCHEMES
+from tljax.quant.quantizer.schemes import SCHEMES, GridScheme
 from tljax.quant.quantizer.search import search
 
 # Large enough that threads seldom wait for the interpreter lock, small enough to stay in cache.
 _CHUNK = 1 << 18
 _LEAST_SHARE = 1 << 16  # weights that are worth another thread
-_MAX_THREADS = 8  # more would mostly wait for the interpreter lock
 _FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 WRITABLE = (*_FLOATS, *SCHEMES)
 
@@ -29,19 +25,17 @@ def encode(w: ArrayLike, type: str) -> np.ndarray:
         raise ValueError(f"tljax reads {fmt.name} but cannot quantize to it; it writes {', '.join(WRITABLE)}")
     out = np.empty((len(w), fmt.row_bytes(w.shape[1])), np.uint8)
     weights, blocks = w.reshape(-1, fmt.block_size), out.reshape(-1, fmt.block_bytes)
-    encode_chunk = _encode_floats if fmt.is_float else _encode_blocks
+    with np.errstate(all="ignore"):
+        is_trained = fmt.name == trained.TYPE and trained.seems_trained(weights)
 
-    def fill(source: np.ndarray, target: np.ndarray) -> None:
+    def fill(part: slice) -> None:
         # Bad weights show as a result that is not finite, which costs less to check than the input.
         with np.errstate(all="ignore"):
-            if not encode_chunk(source, target, fmt):
-                raise _refusal(source, fmt)
+            own = weights[part], blocks[part], fmt
+            if not (_encode_floats(*own) if fmt.is_float else _encode_blocks(*own, is_trained)):
+                raise _refusal(weights[part], fmt)
 
-    if w.size:
-        threads = min(_cores(), _MAX_THREADS, math.ceil(w.size / _LEAST_SHARE))
-        chunks = threads * math.ceil(w.size / (threads * _CHUNK))
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(fill, np.array_split(weights, chunks), np.array_split(blocks, chunks)))
+    threads.each(fill, threads.shares(len(weights), _LEAST_SHARE // fmt.block_size, _CHUNK // fmt.block_size))
     return out
 
 
@@ -56,10 +50,6 @@ def _as_matrix(w: ArrayLike) -> np.ndarray:
     return w
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def _refusal(weights: np.ndarray, fmt: Format) -> ValueError:
     if not np.isfinite(weights).all():
         return ValueError("cannot quantize weights that contain NaN or infinity")
@@ -72,9 +62,10 @@ def _encode_floats(weights: np.ndarray, out: np.ndarray, fmt: Format) -> bool:
     return bool(np.isfinite(values).all())
 
 
-def _encode_blocks(weights: np.ndarray, out: np.ndarray, fmt: Format) -> bool:
+def _encode_blocks(weights: np.ndarray, out: np.ndarray, fmt: Format, is_trained: bool) -> bool:
     scheme = SCHEMES[fmt.name]
     columns = weights.T.astype(np.float32, order="C")
-    found = search(columns.reshape(-1, scheme.group_size, len(weights)), scheme)
-    write_fields(scheme.pack(found), out)
+    groups = columns.reshape(-1, scheme.group_size, len(weights))
+    found = points.search(groups, scheme) if isinstance(scheme, GridScheme) else search(groups, scheme)
+    write_fields(scheme.pack(trained.restored(columns, found) if is_trained else found), out)
     return bool(np.isfinite(found.d).all() and np.isfinite(found.dmin).all())

@@ -6,6 +6,8 @@ own factorisation makes three copies in double precision.
 
 import numpy as np
 
+from tljax.quant.quantizer.threads import product
+
 # It is a whole number of blocks in every format.
 PANEL = 256
 
@@ -20,11 +22,14 @@ class Factor:
         self.lower, self.inverses = matrix, {}
         self._panels = [(first, min(first + PANEL, len(matrix))) for first in range(0, len(matrix), PANEL)]
         for first, end in reversed(self._panels):
-            rows = matrix[first:end, :end] - matrix[end:, first:end].T @ matrix[end:, :end]
+            rows = matrix[first:end, :end] - product(matrix[end:, first:end].T, matrix[end:, :end])
             square = np.linalg.cholesky(rows[::-1, first:][:, ::-1]).T[::-1, ::-1]
             self.inverses[first] = inverse = _inverse(square)
             matrix[first:end] = 0
-            matrix[first:end, :first], matrix[first:end, first:end] = inverse.T @ rows[:, :first], square
+            matrix[first:end, :first], matrix[first:end, first:end] = (
+                product(inverse.T, rows[:, :first]),
+                square,
+            )
 
     def solve(self, columns: np.ndarray) -> np.ndarray:
         """`inverse(matrix) @ columns`, in place."""

@@ -4,16 +4,19 @@ Columns are rounded in turn, and each makes up for the errors before it (GPTQ, F
 and groups stay together, so that a scale is chosen for the values that are really rounded.
 """
 
+from typing import Any
+
 import numpy as np
 
 from tljax.quant.formats import lookup
+from tljax.quant.quantizer import points, trials
 from tljax.quant.quantizer.factor import PANEL, Factor
-from tljax.quant.quantizer.lines import nearest_code, nonzero
+from tljax.quant.quantizer.lines import nonzero
 from tljax.quant.quantizer.packing import Blocks, write_fields
-from tljax.quant.quantizer.schemes import SCHEMES
+from tljax.quant.quantizer.schemes import SCHEMES, GridScheme
 from tljax.quant.quantizer.screening import screen
 from tljax.quant.quantizer.search import unit_of
-from tljax.quant.quantizer.trials import GroupCost, Rounded, Units, round_group
+from tljax.quant.quantizer.trials import GroupCost, Rounded, Units
 
 
 class Fitter:
@@ -25,7 +28,8 @@ class Fitter:
     def __init__(self, hessian: np.ndarray, type: str) -> None:
         self._format, self._scheme = lookup(type), SCHEMES[type]
         diagonal, size = hessian if hessian.ndim == 1 else hessian.diagonal(), self._scheme.group_size
-        self._order = _falling_order(diagonal, self._format.block_size, size)
+        self._order = _falling_order(diagonal, self._format.block_size, size, self._scheme.run)
+        self._round: Any = (points if isinstance(self._scheme, GridScheme) else trials).round_group
         self._scale = np.float32(1 / diagonal.mean())
         self._diagonal = diagonal[self._order] * self._scale
         self._factor = None if hessian.ndim == 1 else Factor(_reordered(hessian, self._order, self._scale))
@@ -77,7 +81,7 @@ class Fitter:
                     slice(at + size, None),
                     self._costs[(first + at) // size],
                 )
-                groups.append(found := round_group(aims[own], cost, self._scheme, units))
+                groups.append(found := self._round(aims[own], cost, self._scheme, units))
                 stored = found.scale * found.levels - found.minimum
                 if inverse is not None:
                     aims[later] -= (inverse[later, own] @ cost.factor) @ (aims[own] - stored)
@@ -86,9 +90,12 @@ class Fitter:
         return aims
 
     def _units(self, aims: np.ndarray) -> Units | None:
+        groups = aims.reshape(-1, self._scheme.group_size, aims.shape[1])
+        if isinstance(self._scheme, GridScheme):
+            return points.units_of(groups, self._scheme)
         if (allowed := self._scheme.multipliers) is None:
             return None
-        line = screen(aims.reshape(-1, self._scheme.group_size, aims.shape[1]), self._scheme)
+        line = screen(groups, self._scheme)
         values = line.scale, 0 * line.scale if line.offset is None else -line.offset
         return Units(*(unit_of(own, allowed)[0, 0].astype(np.float32) for own in values))
 
@@ -100,8 +107,8 @@ class Fitter:
             np.argsort(columns[:: self._scheme.group_size]),
         )
         blocks = Blocks(
-            nearest_code(levels[np.argsort(columns)], self._scheme.levels),
-            units.scale[None].astype(np.float16),
+            self._scheme.codes(levels[np.argsort(columns)]),
+            units.scale[None].astype(np.float32 if self._scheme.has_exponent else np.float16),
             units.minimum[None].astype(np.float16),
             np.rint(scales[places] / nonzero(units.scale)).astype(np.int8),
             np.rint(minimums[places] / nonzero(units.minimum)).astype(np.int8),
@@ -126,10 +133,10 @@ def _reordered(hessian: np.ndarray, order: np.ndarray, scale: np.float32) -> np.
     return result
 
 
-def _falling_order(diagonal: np.ndarray, block: int, group: int) -> np.ndarray:
+def _falling_order(diagonal: np.ndarray, block: int, group: int, run: int) -> np.ndarray:
     """Heavy columns go first, while many others are left to make up for them."""
-    order = np.arange(len(diagonal)).reshape(-1, block // group, group)
+    order = np.arange(len(diagonal)).reshape(-1, block // group, group // run, run)
     for axis in (2, 1, 0):
-        weights = diagonal[order].sum(tuple(range(axis + 1, 3)), keepdims=True)
+        weights = diagonal[order].sum(tuple(range(axis + 1, 4)), keepdims=True)
         order = np.take_along_axis(order, np.argsort(-weights, axis, kind="stable"), axis)
     return order.ravel()

@@ -37,6 +37,11 @@ def extreme(values: np.ndarray, axis: int) -> np.ndarray:
     return np.where(high > -low, high, low)
 
 
+def power_of_two(values: np.ndarray) -> np.ndarray:
+    """The nearest to each magnitude, by their logarithms."""
+    return np.exp2(np.rint(np.log2(np.abs(values))))
+
+
 def nearest_level(places: np.ndarray, levels: Levels) -> np.ndarray:
     if isinstance(levels, range):
         inside = places.clip(levels[0], levels[-1])

@@ -4,12 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tljax.quant.grids import indices_of
+
 
 class Blocks(NamedTuple):
     """A weight decodes to `d * scales * level(code) - dmin * mins`. Every field has one column a block."""
 
-    codes: np.ndarray  # uint8, counted from the lowest level
-    d: np.ndarray  # float16
+    codes: np.ndarray  # uint8, counted from the lowest level; for a grid, the signed coordinates as int8
+    d: np.ndarray  # float16, or float32 where it is a power of two
     dmin: np.ndarray  # float16
     scales: np.ndarray  # int8, one row a group
     mins: np.ndarray  # int8, one row a group
@@ -84,3 +86,52 @@ def q6_k(b: Blocks) -> list[np.ndarray]:
 def iq4_xs(b: Blocks) -> list[np.ndarray]:
     scales = b.scales + 32
     return [b.d, _fold(scales, 2, 1, skip=4), _fold(scales, 4, 1), _fold(b.codes, 4, 16)]
+
+
+def mxfp4(b: Blocks) -> list[np.ndarray]:
+    exponents = np.frexp(b.d)[1] + 127  # The levels are twice the values.
+    codes = np.where(b.codes < 7, 15 - b.codes, b.codes - 7)
+    return [exponents.astype(np.uint8), _fold(np.where(b.d == 0, np.uint8(0), codes), 4, 16)]
+
+
+def _grid_fields(b: Blocks, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each point's index, a byte of signs for each eight weights, and each group's scale in four bits."""
+    return indices_of(name, np.abs(b.codes)), _fold(b.codes < 0, 1, 1), b.scales.view(np.uint8) >> 1
+
+
+def _bytes(indices: np.ndarray, skip: int = 0) -> np.ndarray:
+    return (indices >> skip).astype(np.uint8)
+
+
+def _words(signs: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """For each group, four times seven signs and then the scale."""
+    fields = (signs & 127).astype(np.uint32).reshape(len(scales), 4, -1)
+    return (fields << np.arange(0, 28, 7, np.uint32)[:, None]).sum(1, np.uint32) | scales.astype(
+        np.uint32
+    ) << 28
+
+
+def iq3_s(b: Blocks) -> list[np.ndarray]:
+    indices, signs, scales = _grid_fields(b, "IQ3_S")
+    return [b.d, _bytes(indices), _fold(_bytes(indices, 8), 1, 1), signs, _fold(scales, 4, 1)]
+
+
+def iq3_xxs(b: Blocks) -> list[np.ndarray]:
+    indices, signs, scales = _grid_fields(b, "IQ3_XXS")
+    return [b.d, _bytes(indices), _words(signs, scales)]
+
+
+def iq2_s(b: Blocks) -> list[np.ndarray]:
+    indices, signs, scales = _grid_fields(b, "IQ2_S")
+    return [b.d, _bytes(indices), signs, _fold(_bytes(indices, 8), 2, 1), _fold(scales, 4, 1)]
+
+
+def iq2_xs(b: Blocks) -> list[np.ndarray]:
+    indices, signs, scales = _grid_fields(b, "IQ2_XS")
+    return [b.d, indices | signs.astype(np.uint16) << 9, _fold(scales, 4, 1)]
+
+
+def iq2_xxs(b: Blocks) -> list[np.ndarray]:
+    indices, signs, scales = _grid_fields(b, "IQ2_XXS")
+    groups = zip(np.split(_bytes(indices), 8), np.split(_words(signs, scales), 8), strict=True)
+    return [b.d, *(field for group in groups for field in group)]

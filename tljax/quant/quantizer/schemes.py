@@ -1,13 +1,17 @@
 """What each block format can express, and how widely to search it."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from tljax.quant.formats import IQ4_LEVELS
+from tljax.quant.blocks import FP4_LEVELS, IQ4_LEVELS
+from tljax.quant.grids import grid
 from tljax.quant.quantizer import packing
-from tljax.quant.quantizer.lines import Levels
+from tljax.quant.quantizer.lines import Levels, nearest_code
+
+SIGNS = 8  # A grid format stores the signs of so many weights together.
 
 
 @dataclass(frozen=True)
@@ -22,10 +26,37 @@ class Scheme:
     group_size: int = 32
     # The integers that multiply the block's float16 scale, where a block has several groups.
     multipliers: range | None = None
+    has_exponent: bool = False  # The scale is a power of two, in place of a float16.
+
+    run = 1  # weights that must stay side by side
 
     @property
     def has_offset(self) -> bool:
         return isinstance(self.ends[0], tuple)
+
+    def codes(self, levels: np.ndarray) -> np.ndarray:
+        return nearest_code(levels, self.levels)
+
+
+@dataclass(frozen=True)
+class GridScheme:
+    """A run of weights decodes to a signed point of a grid, times an odd multiple of the block's float16."""
+
+    pack: Callable[[packing.Blocks], list[np.ndarray]]
+    name: str
+    divisor: int  # of the grid's integers
+    group_size: int
+    has_parity: bool  # An even number of each eight weights is negative.
+    reach: float  # where a block's largest weight lies at its largest scale, as a share of the top level
+
+    run, has_exponent = SIGNS, False
+
+    @functools.cached_property
+    def points(self) -> np.ndarray:
+        return grid(self.name) / np.float32(self.divisor)
+
+    def codes(self, levels: np.ndarray) -> np.ndarray:
+        return (levels * self.divisor).astype(np.int8)
 
 
 def _steps(first: float, step: float, count: int = 16) -> tuple[float, ...]:
@@ -38,7 +69,9 @@ def _pairs(top: int, overshoots: tuple[float, ...] = (-0.8, -0.4, 0, 0.4)) -> tu
 
 _IQ4_ENDS = _steps(-139, 4, 10) + _steps(101, 4, 6)
 
-SCHEMES = {
+_FP4 = (*(-level for level in FP4_LEVELS[:0:-1]), *FP4_LEVELS)
+
+SCHEMES: dict[str, Scheme | GridScheme] = {
     "Q4_0": Scheme(packing.q4_0, range(-8, 8), _steps(-8.75, 0.125)),
     "Q4_1": Scheme(packing.q4_1, range(16), _pairs(15)),
     "Q5_0": Scheme(packing.q5_0, range(-16, 16), _steps(-16.6, 0.15)),
@@ -52,4 +85,10 @@ SCHEMES = {
     "Q6_K": Scheme(packing.q6_k, range(-32, 32), _steps(-32.4, 0.4), 16, range(-128, 128)),
     "IQ4_NL": Scheme(packing.q4_0, IQ4_LEVELS, _IQ4_ENDS),
     "IQ4_XS": Scheme(packing.iq4_xs, IQ4_LEVELS, _IQ4_ENDS, 32, range(-32, 32)),
+    "MXFP4": Scheme(packing.mxfp4, _FP4, (16, 8, 4), has_exponent=True),
+    "IQ3_S": GridScheme(packing.iq3_s, "IQ3_S", 1, 32, False, 0.94),
+    "IQ3_XXS": GridScheme(packing.iq3_xxs, "IQ3_XXS", 4, 32, True, 0.94),
+    "IQ2_S": GridScheme(packing.iq2_s, "IQ2_S", 8, 16, False, 1.1),
+    "IQ2_XS": GridScheme(packing.iq2_xs, "IQ2_XS", 8, 16, True, 1.1),
+    "IQ2_XXS": GridScheme(packing.iq2_xxs, "IQ2_XXS", 8, 32, True, 1.1),
 }

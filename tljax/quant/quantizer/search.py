@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tljax.quant.quantizer.lines import Line, best_of, extreme, nearest_code, nonzero, refit
+from tljax.quant.quantizer.lines import Line, best_of, extreme, nearest_code, nonzero, power_of_two, refit
 from tljax.quant.quantizer.packing import Blocks
 from tljax.quant.quantizer.schemes import Scheme
 from tljax.quant.quantizer.screening import screen
@@ -24,6 +24,8 @@ class _Stored(NamedTuple):
 
 def search(x: np.ndarray, scheme: Scheme) -> Blocks:
     """Scales and codes for the float32 weights `x` [group in block, position in group, block]."""
+    if scheme.has_exponent:
+        return _with_exponents(x, scheme)
     line = screen(x, scheme)
     if scheme.has_offset:
         line = refit(line, x, scheme.levels, offset_may_be_positive=scheme.multipliers is None)
@@ -35,6 +37,15 @@ def search(x: np.ndarray, scheme: Scheme) -> Blocks:
     codes = nearest_code(stored.places(x), scheme.levels)
     fields = codes, scales.unit, mins.unit, scales.multipliers, mins.multipliers
     return Blocks(*(field.reshape(-1, x.shape[-1]) for field in fields))
+
+
+def _with_exponents(x: np.ndarray, scheme: Scheme) -> Blocks:
+    options = [power_of_two(extreme(x, 1) / end) for end in np.array(scheme.ends, np.float32)]
+    d = np.choose(best_of(map(Line, options), x, scheme.levels), options)
+    d = np.where(nonzero(d) == d, d, 0 * d)
+    # A scale is stored only if its top level is finite.
+    d, unused = (d + 0 * (d * scheme.levels[-1]))[0], np.zeros(0)
+    return Blocks(nearest_code(Line(d).places(x[0]), scheme.levels), d, unused, unused, unused)
 
 
 def _as_halves(line: Line, x: np.ndarray, scheme: Scheme) -> tuple[_Stored, _Stored]:

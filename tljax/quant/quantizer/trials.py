@@ -4,16 +4,15 @@ Arrays are [position in group, row], and candidates [candidate, row].
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tljax.quant.quantizer.lines import Levels, extreme, nearest_level, nonzero
+from tljax.native import library, rounding
+from tljax.quant.quantizer.lines import Levels, extreme, nearest_level, nonzero, power_of_two
 from tljax.quant.quantizer.schemes import Scheme
 
 _CANDIDATES = 12
-# Rows that are tried at once, so that their candidates stay in cache.
-_ROWS = 1024
 
 
 class Units(NamedTuple):
@@ -44,14 +43,6 @@ class GroupCost:
 
 
 def round_group(x: np.ndarray, cost: GroupCost, scheme: Scheme, units: Units | None) -> Rounded:
-    parts = [
-        _round_rows(x[:, rows], cost, scheme, units and Units(units.scale[rows], units.minimum[rows]))
-        for rows in (slice(first, first + _ROWS) for first in range(0, x.shape[1], _ROWS))
-    ]
-    return Rounded(*(np.concatenate(field, -1) for field in zip(*parts, strict=True)))
-
-
-def _round_rows(x: np.ndarray, cost: GroupCost, scheme: Scheme, units: Units | None) -> Rounded:
     """The best of many lines, and then of that one and those around its refit."""
     scales, minimums = _storable(*_candidates(x, scheme), scheme, units)
     first = _best(x, scales, minimums, cost, scheme.levels)
@@ -62,6 +53,8 @@ def _round_rows(x: np.ndarray, cost: GroupCost, scheme: Scheme, units: Units | N
 
 @functools.cache
 def _ends(scheme: Scheme) -> np.ndarray:
+    if scheme.has_exponent:
+        return np.array(scheme.ends, np.float32)[:, None]
     if scheme.has_offset:
         return np.array(scheme.ends, np.float32).T[..., None]
     # Plain rounding seldom gains from a coarser scale, but here one may suit the few columns that count most.
@@ -83,6 +76,8 @@ def _storable(
     scales: np.ndarray, minimums: np.ndarray, scheme: Scheme, units: Units | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """The nearest lines that a block can hold. A rounded scale turns its line about the middle level."""
+    if scheme.has_exponent:
+        return power_of_two(scales), minimums
     if units is None or scheme.multipliers is None:
         return _half(scales), _half(minimums)
     stored = _multiple(scales, units.scale, scheme.multipliers)
@@ -137,19 +132,28 @@ def _slope(x: np.ndarray, q: np.ndarray, otherwise: np.ndarray) -> np.ndarray:
 def _best(
     x: np.ndarray, scales: np.ndarray, minimums: np.ndarray, cost: GroupCost, levels: Levels
 ) -> Rounded:
+    search = rounding.best_line if library.wanted() else _best_line
+    found, index = search(x, nonzero(scales), minimums, cost.carry, cost.weights, levels)
+    best = index * x.shape[1] + np.arange(x.shape[1])
+    return Rounded(scales.take(best), minimums.take(best), found)
+
+
+def _best_line(
+    x: np.ndarray, divisors: np.ndarray, minimums: np.ndarray, carry: Any, weights: np.ndarray, levels: Levels
+) -> tuple[np.ndarray, np.ndarray]:
+    """As the native one: the levels under each row's cheapest line, and its index."""
     size, rows = x.shape
-    divisors = nonzero(scales)
     places = (x[:, None] + minimums if minimums.any() else x[:, None]) * (1 / divisors)
     misses = places.reshape(size, -1)
-    if cost.carry is None:
+    if carry is None:
         found = nearest_level(misses, levels)
         misses -= found
     else:
         found = np.empty_like(misses)
         for j in range(size):
-            place = cost.carry[j, : j + 1] @ misses[: j + 1]
+            place = carry[j, : j + 1] @ misses[: j + 1]
             found[j] = nearest_level(place, levels)
             np.subtract(place, found[j], out=misses[j])
-    costs = (cost.weights @ np.square(misses, out=misses)).reshape(scales.shape) * np.square(divisors)
-    best = np.nan_to_num(costs, nan=np.inf).argmin(0) * rows + np.arange(rows)
-    return Rounded(scales.take(best), minimums.take(best), found.take(best, 1))
+    costs = (weights @ np.square(misses, out=misses)).reshape(divisors.shape) * np.square(divisors)
+    index = np.nan_to_num(costs, nan=np.inf).argmin(0)
+    return found.take(index * rows + np.arange(rows), 1), index
