@@ -12,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 from tests.llm.llama_reports import reported
 from tests.llm.tiny_models import ARCHITECTURES, VOCAB_SIZE, tiny_model, tiny_vocabulary, write_tiny_model
+from tljax import llm
 from tljax.llm.compress.mixes import MIXES
 from tljax.llm.compress.quantize import quantize_file
 from tljax.llm.files import Tensor, open_model, write_gguf
@@ -252,15 +253,18 @@ def text(tmp_path):
 
 
 @pytest.mark.reference
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_llama_cpp_runs_every_mix(architecture, llama_cpp, tmp_path, out, text):
     source = write_tiny_model(tmp_path / "source.gguf", architecture, width=256, ffn_width=288, tied=False)
     options = "-c", "64", "--chunks", "4"
     exact = reported(perplexity_command(llama_cpp, source, text, *options))
     for mix in MIXES if architecture == "llama" else ["Q4_K_M"]:
-        quantize_file(source, out, mix)
+        is_coarse = MIXES[mix].needs_data  # A random model's perplexity does not survive those.
+        quantize_file(source, out, mix, **{"calibration_tokens": 512} if is_coarse else {})
         perplexity = reported(perplexity_command(llama_cpp, out, text, *options))
-        assert perplexity == pytest.approx(exact, rel=0.03 if mix in PRECISE else 0.25), mix
+        expected = llm.perplexity(*llm.load(out), text.read_text(), 64, chunks=4) if is_coarse else exact
+        assert perplexity == pytest.approx(expected, rel=0.03 if is_coarse or mix in PRECISE else 0.25), mix
 
 
 @pytest.mark.reference

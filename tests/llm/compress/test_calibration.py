@@ -13,8 +13,9 @@ from tljax import llm
 from tljax.cli import main
 from tljax.llm.compress.calibration import objective, tokens
 from tljax.llm.compress.calibration.costs import Slopes, squared_gradients, type_costs
+from tljax.llm.compress.calibration.journal import Journal
 from tljax.llm.compress.calibration.layerwise import Layerwise, hook
-from tljax.llm.compress.calibration.sequence import fitted_tensors
+from tljax.llm.compress.calibration.sequence import BYTES, fit_in_order
 from tljax.llm.compress.importance import read_imatrix
 from tljax.llm.compress.sizing import parse_size
 from tljax.llm.compress.writing import spool_in
@@ -148,10 +149,10 @@ def test_the_keys_and_values_of_a_sink_are_kept_closest(tmp_path):
     run = Layerwise(open_model(source), llm.load(source)[0].config, ids)
     x = np.asarray(run.peek(0, run.read(0), 0, run.embedded()[0], ["attn_v.in"])["attn_v.in"])
     names = "blk.0.attn_k.weight", "blk.0.attn_v.weight"
-    fitted = dict(fitted_tensors(run, dict.fromkeys(names, "Q4_0"), lambda _: None))
+    fit_in_order(run, dict.fromkeys(names, "Q4_0"), fitted := Journal(tmp_path), lambda _: None)
     for name in names:
         w = tensors[name].to_array()
-        errors = np.square(x @ (gguf.dequantize(fitted[name].reshape(len(w), -1), Q4_0) - w).T)
+        errors = np.square(x @ (gguf.dequantize(fitted[name][BYTES].reshape(len(w), -1), Q4_0) - w).T)
         assert errors[:, 0].mean() < 0.25 * errors[:, 1:].mean()
 
 
@@ -223,7 +224,7 @@ def test_sizes():
         ({"calibration_tokens": 100}, "no effect without `calibrate`"),
         ({"calibrate": [{"text": "a"}]}, "too short|no token"),
         ({"tensor_types": {"ffn_dwon": "Q8_0"}}, "matches no matrix.*ffn_down"),
-        ({"tensor_types": {"ffn_down": "IQ2_S"}}, "type is one of"),
+        ({"tensor_types": {"ffn_down": "IQ1_S"}}, "type is one of"),
     ],
 )
 def test_refusals(source, out, options, message):

@@ -1,3 +1,4 @@
+import re
 import subprocess
 from collections import Counter
 from math import prod
@@ -5,7 +6,8 @@ from math import prod
 import gguf
 import pytest
 
-from tests.llm.tiny_models import write_tiny_model
+from tests.llm.architectures import originals
+from tests.llm.tiny_models import even_imatrix, write_tiny_model
 from tljax import llm
 from tljax.llm.compress.mixes import MIXES, find_mix, tensor_types
 from tljax.llm.families import FAMILIES
@@ -45,7 +47,7 @@ def test_names_take_either_case_and_llama_quantizes_aliases():
     assert find_mix("q4_k_m") is find_mix("Q4_K") is MIXES["Q4_K_M"]
 
 
-@pytest.mark.parametrize("name", ["Q4", "", None, "IQ2_XS"])
+@pytest.mark.parametrize("name", ["Q4", "", None, "IQ1_S"])
 def test_an_unknown_name_lists_the_known(name):
     with pytest.raises(ValueError, match=r"unknown quantization type .* Q4_K_M"):
         find_mix(name)
@@ -93,11 +95,14 @@ def test_smollm_has_the_shares_of_its_published_q4_k_m(smollm_folder):
 
 
 NARROW = {"width": 256, "ffn_width": 32, "head_dim": 8}
+# llama-quantize takes seconds to prepare a grid, so the types of those mixes come from its dry run.
+GRID_MIXES = [name for name, mix in MIXES.items() if mix.needs_data or name.startswith("IQ3")]
+PLAIN_MIXES = [name for name in MIXES if name not in GRID_MIXES]
 K_MIXES = ["Q2_K", "Q3_K_S", "Q4_K_M", "Q6_K"]
 MODELS = {
-    "rows of 256, untied": ({"layers": 2, "width": 256, "ffn_width": 256, "tied": False}, MIXES),
-    "deep, four heads a key": ({**NARROW, "layers": 19, "kv_heads": 1}, MIXES),
-    "deep, rows of 32 and 256": ({"layers": 33, "width": 32, "ffn_width": 256}, MIXES),
+    "rows of 256, untied": ({"layers": 2, "width": 256, "ffn_width": 256, "tied": False}, PLAIN_MIXES),
+    "deep, four heads a key": ({**NARROW, "layers": 19, "kv_heads": 1}, PLAIN_MIXES),
+    "deep, rows of 32 and 256": ({"layers": 33, "width": 32, "ffn_width": 256}, PLAIN_MIXES),
     # Some releases of llama-quantize fall back to F16 only from blocks of 256.
     "rows of 48": ({"layers": 1, "ffn_width": 48}, K_MIXES),
     "80 layers, llama": ({**NARROW, "layers": 80}, K_MIXES),
@@ -115,6 +120,26 @@ def test_every_mix_matches_llama_quantize(options, mixes, llama_cpp, tmp_path):
         matrices = {name: tensor.type for name, tensor in theirs.tensors.items() if len(tensor.shape) == 2}
         assert types_in(open_model(source), mix) == matrices, mix
         assert theirs.metadata["general.file_type"] == MIXES[mix].file_type
+
+
+@pytest.mark.reference
+@pytest.mark.parametrize("model", [*list(MODELS)[:3], "80 layers, llama", "llama with experts", "qwen35moe"])
+def test_the_grid_mixes_match_llama_quantize(model, llama_cpp, tmp_path):
+    source = tmp_path / "source.gguf"
+    if model in MODELS:
+        write_tiny_model(source, **MODELS[model][0])
+    else:
+        originals.build(f"{model}, wide", tmp_path / "folder")
+        llm.quantize_file(tmp_path / "folder", source, "F16")
+    command = [llama_cpp("llama-quantize"), "--dry-run", "--imatrix", even_imatrix(source), source]
+    for mix in GRID_MIXES:
+        log = subprocess.run(
+            [*command, mix], check=True, capture_output=True, text=True, errors="replace"
+        ).stderr
+        theirs = {name: type.upper() for name, type in re.findall(r"\] (\S+) +- .*-> .*\((\w+)\)", log)}
+        file = open_model(source)
+        ours = tensor_types(MIXES[mix], file, read_config(file))
+        assert {name: type for name, type in ours.items() if type not in ("F32", "F16")} == theirs, mix
 
 
 BY_HAND = {"attn_v": "q6_k", "attn_k": "q4_k", "attn_q": "iq4_xs", "ffn_up": "q3_k", "ffn_down": "q5_k"}

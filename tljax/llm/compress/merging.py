@@ -98,9 +98,9 @@ def merge(
     `calibrate` fits the weights to the tuned model's outputs, as in `quantize_file`, which keeps the training
     at the base's own types. The training data suits it best.
     """
-    request = requested(calibrate, calibration_tokens, columns, encoding)
-    is_plain = request is None
     mix, out = None if type is None else mixes.find_mix(type), Path(out).expanduser()
+    request = requested(calibrate, calibration_tokens, columns, encoding, bool(mix and mix.needs_data))
+    is_plain = request is None
     adapters = [adapter] if isinstance(adapter, Mapping | str | os.PathLike) else adapter
     if not adapters or not all(adapters):
         raise ValueError("the adapter is empty, so there is nothing to merge")

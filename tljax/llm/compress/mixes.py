@@ -22,6 +22,13 @@ class Mix:
     file_type: int  # the value of general.file_type
     usual: str
     exceptions: Mapping[str, _Rule] = field(default_factory=dict, repr=False)
+    head: str = "Q6_K"  # of the matrix that makes logits, below 8 bits
+    needs_data: bool = False  # Rounded plainly, the model would be of no use.
+
+    @property
+    def is_iq2(self) -> bool:
+        """llama-quantize has rules of their own for these."""
+        return self.usual.startswith("IQ2")
 
 
 def _always(type: str) -> _Rule:
@@ -50,6 +57,43 @@ def _boosted(place: int, total: int, config: Config) -> str | None:
     return "Q6_K" if not start <= place < end or (place - start) % 3 == 2 else None
 
 
+def _middle(type: str) -> _Rule:
+    return lambda place, total, config: type if total // 8 <= place < 7 * total // 8 else None
+
+
+def _iq2(file_type: int, usual: str, finer: str) -> Mix:
+    def values(place: int, total: int, config: Config) -> str | None:
+        has_experts = config.experts and config.experts.count >= 4
+        return "Q4_K" if has_experts else _if_heads_share_values("Q4_K", finer)(place, total, config)
+
+    rules = {"token_embd": _always(finer), "attn_v": values, "ffn_down": _first_part(8, finer)}
+    return Mix(
+        file_type, usual, rules | {"attn_output": _always(finer)} if finer == "IQ3_S" else rules, "Q5_K", True
+    )
+
+
+def _iq3_m_down(place: int, total: int, config: Config) -> str | None:
+    return (
+        "Q4_K"
+        if place < total // 8 or (_has_eight_experts(config) and _boosted(place, total, config))
+        else None
+    )
+
+
+def _has_eight_experts(config: Config) -> bool:
+    return config.experts is not None and config.experts.count == 8
+
+
+_SHARED_VALUES = {"attn_v": _if_heads_share_values("Q4_K")}
+_IQ3_XXS = {
+    **dict.fromkeys(("attn_q", "attn_k"), _always("IQ2_S")),
+    **dict.fromkeys(("token_embd", "attn_output"), _always("IQ3_S")),
+}
+_IQ3_XS = {
+    **dict.fromkeys(("attn_q", "attn_k"), _always("IQ3_XXS")),
+    **dict.fromkeys(("ffn_gate", "ffn_up"), _middle("IQ3_XXS")),
+}
+_IQ3_M = dict.fromkeys(("attn_v", "attn_output"), _always("Q4_K")) | {"ffn_down": _iq3_m_down}
 _MEDIUM = {"attn_v": _boosted, "ffn_down": _boosted}
 _IQ4 = {"attn_v": _if_heads_share_values("Q5_K"), "ffn_down": _first_part(8, "Q5_K")}
 _Q2_K = {
@@ -64,7 +108,16 @@ _Q3_K_M = {
 }
 
 MIXES = {
+    "IQ2_XXS": _iq2(19, "IQ2_XXS", "Q2_K"),
+    "IQ2_XS": _iq2(20, "IQ2_XS", "Q2_K"),
+    "IQ2_S": _iq2(28, "IQ2_XS", "IQ3_S"),
+    "IQ2_M": _iq2(29, "IQ2_S", "IQ3_S"),
     "Q2_K": Mix(10, "Q2_K", _Q2_K),
+    "Q2_K_S": Mix(21, "Q2_K", _SHARED_VALUES | {"ffn_down": _first_part(8, "Q4_K")}, needs_data=True),
+    "IQ3_XXS": Mix(23, "IQ3_XXS", _SHARED_VALUES | _IQ3_XXS, "Q5_K", needs_data=True),
+    "IQ3_S": Mix(26, "IQ3_S", _SHARED_VALUES),
+    "IQ3_XS": Mix(22, "IQ3_S", _SHARED_VALUES | _IQ3_XS, needs_data=True),
+    "IQ3_M": Mix(27, "IQ3_S", _IQ3_M),
     "Q3_K_S": Mix(11, "Q3_K"),
     "Q3_K_M": Mix(12, "Q3_K", _Q3_K_M),
     "Q3_K_L": Mix(13, "Q3_K", dict.fromkeys(_Q3_K_M, _always("Q5_K"))),
@@ -79,7 +132,8 @@ MIXES = {
     "Q5_K_S": Mix(16, "Q5_K"),
     "Q5_K_M": Mix(17, "Q5_K", _MEDIUM),
     "Q6_K": Mix(18, "Q6_K"),
-    "Q8_0": Mix(7, "Q8_0"),
+    "Q8_0": Mix(7, "Q8_0", head="Q8_0"),
+    "MXFP4_MOE": Mix(38, "MXFP4", head="Q8_0"),
     "F16": Mix(1, "F16"),
     "BF16": Mix(32, "BF16"),
     "F32": Mix(0, "F32"),
@@ -90,8 +144,10 @@ _ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 _ROLES = {
     "attn_qkv": "attn_v",
     "attn_qkv_gate": "attn_v",
-    "ffn_down_exps": "ffn_down",
-    "ffn_down_shexp": "ffn_down",
+    **{f"ffn_{map}_{of}": f"ffn_{map}" for map in ("gate", "up", "down") for of in ("exps", "shexp")},
+    "ffn_gate_up_exps": "ffn_gate",
+    "hc_ffn_up": "ffn_up",
+    "per_layer_token_embd": "token_embd",
     "hc_ffn_down": "ffn_down",  # llama-quantize looks for that text anywhere in a name
     "hc_ffn_down_inject": "ffn_down",
 }
@@ -106,7 +162,19 @@ _ALWAYS_F32 = (
     "ssm_norm",
 )
 # With exactly eight experts, as Mixtral has, attention is so small a share that it gets more bits.
-_BESIDE_EIGHT_EXPERTS = ("Q2_K", "Q3_K_S", "Q3_K_M", "Q4_K_S", "Q4_K_M", "IQ4_NL", "IQ4_XS")
+_BESIDE_EIGHT_EXPERTS = (
+    "Q2_K",
+    "Q3_K_S",
+    "Q3_K_M",
+    "Q4_K_S",
+    "Q4_K_M",
+    "IQ4_NL",
+    "IQ4_XS",
+    "IQ3_XXS",
+    "IQ3_XS",
+    "IQ3_S",
+    "IQ3_M",
+)
 # For rows that are no multiple of 256 values.
 _SMALLER_BLOCKS = {
     "Q2_K": "Q4_0",
@@ -114,7 +182,7 @@ _SMALLER_BLOCKS = {
     "Q4_K": "Q5_0",
     "Q5_K": "Q5_1",
     "Q6_K": "Q8_0",
-    "IQ4_XS": "IQ4_NL",
+    **dict.fromkeys(("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_XS"), "IQ4_NL"),
 }
 
 
@@ -167,7 +235,7 @@ def file_type_of(file: ModelFile, types: Mapping[str, str]) -> int:
 def tensor_types(mix: Mix, file: ModelFile, config: Config) -> dict[str, str]:
     """The format of each of the model's tensors."""
     values, downs = (
-        sorted((name for name in file.tensors if _role(name) == role), key=_layer)
+        sorted((name for name in file.tensors if _role(name) == role), key=_layer_and_name)
         for role in ("attn_v", "ffn_down")
     )
     blocks = file.setting(f"{config.architecture}.block_count", int)
@@ -180,12 +248,14 @@ def tensor_types(mix: Mix, file: ModelFile, config: Config) -> dict[str, str]:
             return mix.usual
         if role == "per_layer_model_proj":
             return tensor.type
-        if role == "output" or (role.endswith("token_embd") and "output.weight" not in file.tensors):
-            wanted = "Q8_0" if mix.usual == "Q8_0" else "Q6_K"
+        if role == "output" or (role == "token_embd" and "output.weight" not in file.tensors):
+            wanted = mix.head if tensor.shape[-1] % FORMATS[mix.head].block_size == 0 else "Q8_0"
+        elif mix.usual == "MXFP4":
+            wanted = mix.usual if "_exps." in tensor.name else "Q8_0"
         elif role == "attn_v":
             wanted = _wanted_type(mix, role, values.index(tensor.name), len(values), config)
         else:  # Without experts llama-quantize counts tensors, which tells where some layers have no MLP.
-            is_counted = role == "ffn_down" and not config.experts
+            is_counted = role == "ffn_down" and (mix.is_iq2 or not config.experts)
             place = downs.index(tensor.name) if is_counted else _layer(tensor.name)
             wanted = _wanted_type(mix, role, place, blocks, config)
         return fitting_type(wanted, tensor)
@@ -208,19 +278,23 @@ def _layer(name: str) -> int:
     return int(name.split(".")[1]) if name.startswith("blk.") else 0
 
 
+def _layer_and_name(name: str) -> tuple[int, str]:
+    return _layer(name), name
+
+
 def _wanted_type(mix: Mix, role: str, place: int, total: int, config: Config) -> str:
-    if config.experts and config.experts.count == 8:
+    if _has_eight_experts(config):
         if role in ("attn_k", "attn_v"):
-            return "Q8_0"
+            return "Q4_K" if mix.is_iq2 else "Q8_0"
         if role == "attn_output":
-            return (
-                "Q5_K"
-                if any(MIXES[name].file_type == mix.file_type for name in _BESIDE_EIGHT_EXPERTS)
-                else mix.usual
+            is_finer = mix.is_iq2 or any(
+                MIXES[name].file_type == mix.file_type for name in _BESIDE_EIGHT_EXPERTS
             )
+            return "Q5_K" if is_finer else mix.usual
     rule = mix.exceptions.get(role)
     wanted = (rule and rule(place, total, config)) or mix.usual
-    return "Q5_K" if role == "attn_v" and wanted in ("Q3_K", "Q4_K") and _is_70b(config) else wanted
+    is_finer = role == "attn_v" and wanted in ("Q3_K", "Q4_K") and _is_70b(config) and not mix.is_iq2
+    return "Q5_K" if is_finer else wanted
 
 
 def _is_70b(config: Config) -> bool:

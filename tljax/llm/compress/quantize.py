@@ -17,7 +17,6 @@ from tljax.llm.files import ModelFile, open_model
 from tljax.llm.files.loading import read_config
 from tljax.llm.files.model_file import FLOAT_DTYPES, OWN_YARN_BETAS
 from tljax.llm.files.outputs import check_output
-from tljax.quant.quantizer import WRITABLE
 
 __all__ = ["quantize_file"]
 
@@ -46,7 +45,8 @@ def quantize_file(
     Args:
         calibrate: fit the weights to the model's outputs, on text that it writes itself for True, or on data
             that `data.read` takes, with its `columns` and `encoding`.
-            At most `calibration_tokens` are used.
+            At most `calibration_tokens` are used. The mixes below IQ3_S, except Q2_K, do so unless they
+            have an `imatrix`. After a kill, the same call goes on from the last finished layer.
         imatrix: an importance matrix from llama-imatrix, which is faster than calibrating and less close.
         size: in place of `type`, the most bytes or a text such as "80MB". It calibrates, unless there is an
             `imatrix`.
@@ -54,14 +54,15 @@ def quantize_file(
             a row does not fill a format's blocks, it falls back to another, as in llama-quantize.
 
     Returns:
-        With `calibrate` or `size`, the file beside the source on tokens that were not fitted.
+        If it calibrated, the file beside the source on tokens that were not fitted.
     """
     mix, out, calibrates = mixes.find_mix(type), Path(os.path.expanduser(out)), is_given(calibrate)
     if size is not None and type != DEFAULT_MIX:
         raise ValueError("`size` chooses the types, so give either it or `type`")
     if imatrix is not None and calibrates:
         raise ValueError("`calibrate` measures all that `imatrix` holds, so give one of them")
-    request = requested(calibrate, calibration_tokens, columns, encoding, by_default=size is not None)
+    by_default = size is not None or (mix.needs_data and imatrix is None)
+    request = requested(calibrate, calibration_tokens, columns, encoding, by_default)
     file = open_model(source)
     check_output(out, "model", [file.path, imatrix, calibrate])
     _check_source(file)
@@ -72,7 +73,7 @@ def quantize_file(
     )
     usual = mixes.tensor_types(mix, file, config)
     by_hand = mixes.kept_types(file) | mixes.types_by_pattern(tensor_types or {}, file)
-    copied = [name for name, type in by_hand.items() if type not in WRITABLE]
+    copied = [name for name, type in by_hand.items() if type == file.tensors[name].type == "MXFP4"]
     budget = None if size is None else Budget(file, config, parse_size(size), by_hand)
     types = budget.smallest if budget else usual | by_hand
     importance = {} if imatrix is None else importances(imatrix, file, config, types)

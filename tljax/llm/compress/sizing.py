@@ -13,13 +13,14 @@ from tljax.llm.files.reader import DEFAULT_ALIGNMENT, padding
 from tljax.llm.files.writer import file_size
 from tljax.llm.model.config import Config, model_slots
 
-# Of two formats of one size, only the closer is listed.
+# Q2_K and Q3_K are left out, as a grid is closer at no greater size. Q4_0 is for weights trained for it.
+_GRIDS = ("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
 _LADDERS = {
-    256: ("Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0", "F16"),
-    32: ("IQ4_NL", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "F16"),
+    256: (*_GRIDS, "IQ4_XS", "Q4_0", "Q4_K", "Q5_K", "Q6_K", "Q8_0", "F16"),
+    32: ("IQ4_NL", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "F16"),
     1: ("F16",),
 }
-_MIXES_BY_SIZE = ("Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0")
+_MIXES_BY_SIZE = ("IQ2_XXS", "Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0")
 _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
@@ -73,7 +74,11 @@ class Budget:
             if offers:
                 heapq.heappush(steps, min(offers))
 
-        for name in costs:
+        for name, own in costs.items():
+            least = _bytes(self._file.tensors[name], types[name])
+            types[name] = min(
+                (t for t in own if _bytes(self._file.tensors[name], t) == least), key=own.__getitem__
+            )
             offer(name)
         while steps:
             _, name, type, extra = heapq.heappop(steps)

@@ -88,6 +88,10 @@ class Examples(Sequence[Any]):
             self._mask.extend(mask[: self.max_length])
             self._ends.append(len(self._tokens))
 
+    @property
+    def token_count(self) -> int:
+        return len(self._tokens)
+
     def has_last_answer(self, index: int) -> bool:
         """Whether the example's `answer` is its record's last one, and is whole."""
         return bool(self._has_last_answer[index])

@@ -1,8 +1,10 @@
 """From a file or a list of records to token ids and masks."""
 
 import hashlib
+import heapq
 import itertools
 import json
+import random
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +15,7 @@ from tljax._extras import require
 from tljax.llm.data.examples import Candidates, Example, Examples
 from tljax.llm.data.fields import Columns, check_columns, normal, turn
 from tljax.llm.data.forms import Content, Continuations, Dialogue, Preference, Segments, read_record, wanted
+from tljax.llm.data.sheets import Records
 from tljax.llm.data.sources import PlainText, Source, name_of, records_of
 from tljax.llm.text import Tokenizer
 from tljax.llm.text.messages import Message, is_learned
@@ -21,6 +24,8 @@ from tljax.llm.text.tokenizer import ids_in_parts
 
 WINDOW = 512
 _CHUNK = 1 << 18  # characters of a plain text that are tokenized at once
+# A sample takes a text in parts of so many characters, if it has so many for each token that is wanted.
+_PART, _LONG_TEXT = 1 << 13, 32
 _MOST_UNUSED = 30
 _MANY_TURNS = 32
 
@@ -40,6 +45,7 @@ def read(
     context: int | None = None,
     encoding: str | None = None,
     choices: bool = False,
+    enough: int | None = None,
 ) -> Examples:
     """Turn records into examples, each with `tokens` and the `mask` of those to learn.
 
@@ -54,6 +60,7 @@ def read(
         context: the model's context length. Without `max_length`, a longer record is refused.
         encoding: that of a text file with no byte order mark, if it is not UTF-8.
         choices: also encode each choice of a multiple-choice record as its answer, in `examples.choices`.
+        enough: tokenize only a fixed sample from all over the data, with at least so many tokens.
 
     Raises:
         ValueError: for a record that cannot be read as it was meant, with its file and line.
@@ -68,6 +75,7 @@ def read(
     examples, (columns, sheet) = Examples(name_of(source), max_length), check_columns(columns)
     reader = _Reader(examples, tokenizer, columns, context, choices)
     records = records_of(source, wanted(columns), sheet, encoding, examples.unused)
+    records = records if enough is None else _sample(records, enough)
     with require("tqdm").tqdm(records, "tokenizing", unit="record", leave=False, delay=2) as shown:
         for place, record in shown:
             try:
@@ -76,10 +84,29 @@ def read(
                 raise ValueError(f"{place}: the record is nested too deeply") from None
             except (ValueError, TypeError) as error:
                 raise ValueError(f"{place}: {error}") from None
+            if enough is not None and reader.credit >= enough and len(examples) > 1:
+                break
+        else:
+            reader.check_columns()
     reader.finish()
     if examples.truncated or examples.skipped or any(normal(name) != "id" for name in examples.unused):
         warnings.warn(examples.summary(), DataWarning, stacklevel=2)
     return examples
+
+
+def _sample(records: Records, most: int) -> Records:
+    """Up to `most` records in a random order. A long plain text counts as its parts."""
+
+    def parts() -> Records:
+        for place, record in records:
+            if isinstance(record, PlainText) and len(record.text) > _LONG_TEXT * most:
+                starts = range(0, len(record.text), _PART)
+                yield from ((place, PlainText(record.text[at : at + _PART])) for at in starts)
+            else:
+                yield place, record
+
+    chance = random.Random(0).random
+    return iter(heapq.nsmallest(most, parts(), key=lambda _: chance()))
 
 
 class _Reader:
@@ -89,10 +116,17 @@ class _Reader:
         self._examples, self._tokenizer, self._columns, self._context = examples, tokenizer, columns, context
         self._eos = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
         self._digest = hashlib.sha256()
+        self.credit = 0  # tokens so far, with at most a window of each record, so that a few cannot suffice
         self._unseen = {normal(name): name for name in columns.values() if name}
         self._has_tried_names, self._wants_choices = False, choices
 
     def add(self, record: Any) -> None:
+        examples = self._examples
+        before = examples.token_count
+        self._add(record)
+        self.credit += min(examples.token_count - before, WINDOW)
+
+    def _add(self, record: Any) -> None:
         examples = self._examples
         examples.records += 1
         if isinstance(record, PlainText):
@@ -113,12 +147,16 @@ class _Reader:
             if key not in examples.unused and len(examples.unused) < _MOST_UNUSED:
                 examples.unused.append(key)
 
-    def finish(self) -> None:
+    def check_columns(self) -> None:
+        """Once all records are read."""
         examples = self._examples
         if not examples.records:
             raise ValueError(f"{examples.name} holds no records")
         for name in self._unseen.values():
             raise ValueError(f"{examples.name} has nothing under {name!r}, which `columns` names")
+
+    def finish(self) -> None:
+        examples = self._examples
         if not examples:
             raise ValueError(examples.summary())
         examples.digest = self._digest.hexdigest()

@@ -25,7 +25,7 @@ from tljax.llm.model.context import Context
 from tljax.llm.model.forward import Model, final_norm, run_block
 from tljax.ops.label_scores import ROWS
 from tljax.quant import QTensor
-from tljax.quant.quantizer import encode
+from tljax.quant.quantizer import encode, threads
 from tljax.quant.quantizer.feedback import conditional_weights
 
 _SAMPLED_ROWS = 48
@@ -180,9 +180,13 @@ def type_costs(tensor: Tensor, types: Sequence[str], slopes: Slopes) -> np.ndarr
             _column_weights(slopes, matrix, tensor.shape[-1]),
         )
         with naming(tensor.name):
-            errors = [np.square(decoded(encode(w, type), type) - w).mean(0) @ columns for type in types]
-        costs += np.array(errors) * total * count / _SAMPLED_EXPERTS
+            errors = threads.each(functools.partial(_squared_errors, w), types)
+        costs += np.array(errors) @ columns * total * count / _SAMPLED_EXPERTS
     return costs * (_COUPLED_SHARE if tensor.name.endswith(_COUPLED) else 1)
+
+
+def _squared_errors(w: np.ndarray, type: str) -> np.ndarray:
+    return np.square(decoded(encode(w, type), type) - w).mean(0)
 
 
 def _column_weights(slopes: Slopes, matrix: int, k: int) -> np.ndarray:

@@ -17,15 +17,19 @@ from tljax.llm.model.block import Block
 from tljax.llm.model.context import Context, Weights
 from tljax.llm.model.forward import run_block
 from tljax.quant.formats import FORMATS
-from tljax.quant.quantizer import encode
+from tljax.quant.quantizer import encode, threads
 from tljax.quant.quantizer.feedback import Fitter
+from tljax.quant.quantizer.schemes import SCHEMES, GridScheme
+from tljax.quant.quantizer.trained import BF16_ERROR
 
 # These were chosen by the KL on other text.
 # Damping adds a share of each input's own square, and of the median square for each input a token.
 _OWN_DAMPING, _SCARCITY_DAMPING = 0.2, 2.5
 # How far the weights move towards those that would undo the earlier matrices' errors on these tokens.
 _CORRECTION = 0.65
-_MOST_AT_ONCE = 1 << 24
+# Of weights for one thread, and the fewest rows for one.
+_MOST_AT_ONCE, _LEAST_ROWS = 1 << 22, 96
+_SAMPLED_ROWS = 8
 _TOKENS_AT_ONCE = 2048
 
 Pull = Callable[[np.ndarray, slice], np.ndarray]
@@ -70,7 +74,7 @@ def hessian_of(evidence: Evidence, least_damping: float = 0.0) -> np.ndarray:
     for _, tokens, roots in evidence.pieces():
         x = evidence.x[tokens] * roots
         with np.errstate(all="ignore"):
-            hessian += x.T @ x
+            hessian += threads.gram(x)
         sizes.append(np.minimum(roots[:, 0], 1) ** 2)  # a sink's weight makes the other tokens no scarcer
     weights, diagonal = np.concatenate(sizes).astype(np.float64), hessian.diagonal().copy()
     if not 1e-30 < diagonal.mean() < np.inf:
@@ -93,15 +97,15 @@ def fit(
 ) -> list[np.ndarray]:
     """For matrices with one input, the bytes [n, bytes a row] that best give the original's outputs."""
     hessian, couplings = hessian_of(evidence, least_damping), couplings or [None] * len(types)
-    results: dict[int, np.ndarray] = {}
+    results = {i: encode(w, types[i]) for i, w in enumerate(matrices) if _is_kept_whole(w, types[i])}
     pull = None if evidence.original is None else _pull(evidence, sum(map(len, matrices)))
-    kinds = [(type, own is not None) for type, own in zip(types, couplings, strict=True)]
-    for type, is_coupled in dict.fromkeys(kinds):
+    kinds = {i: (type, couplings[i] is not None) for i, type in enumerate(types) if i not in results}
+    for type, is_coupled in dict.fromkeys(kinds.values()):
         try:
             fitter, own_pull = Fitter(hessian, type), pull
         except np.linalg.LinAlgError:
             fitter, own_pull = Fitter(hessian.diagonal(), type), None
-        chosen = [index for index, kind in enumerate(kinds) if kind == (type, is_coupled)]
+        chosen = [index for index, kind in kinds.items() if kind == (type, is_coupled)]
         alike = [matrices[index] for index in chosen]
         w = np.concatenate(alike) if alike[1:] else alike[0]
         if is_coupled:
@@ -112,42 +116,59 @@ def fit(
     return [results[index] for index in range(len(types))]
 
 
+def _is_kept_whole(w: np.ndarray, type: str) -> bool:
+    """Whether the weights were trained for this format, so that there is no error to make up for."""
+    if isinstance(SCHEMES[type], GridScheme):
+        return False
+    sample = w[:: max(len(w) // _SAMPLED_ROWS, 1)].astype(np.float32)
+    errors = np.abs(decoded(encode(sample, type), type) - sample)
+    return bool(sample.any() and (errors <= 2 * BF16_ERROR * np.abs(sample)).all())
+
+
 def fit_rows(w: np.ndarray, type: str, fitter: Fitter, pull: Pull | None = None) -> np.ndarray:
     """`w` may be in half precision."""
-    out = np.empty((len(w), FORMATS[type].row_bytes(w.shape[1])), np.uint8)
-    step = max(_MOST_AT_ONCE // w.shape[1], 1)
-    for first in range(0, len(w), step):
-        rows = slice(first, first + step)
-        out[rows] = _rounded(*_start(w, rows, type, fitter, pull), type, fitter)
-    return out
+    return _by_rows(lambda rows: _rounded(_aims(w, rows, fitter, pull), w[rows], type, fitter), w)
 
 
 def _fit_in_turns(
     w: np.ndarray, type: str, fitter: Fitter, pull: Pull | None, coupling: np.ndarray
 ) -> np.ndarray:
     """Some rows of each head at a time, whose errors the later ones make up for."""
-    aims, out = _start(w, slice(None), type, fitter, pull)
+    aims = _by_rows(lambda rows: _aims(w, rows, fitter, pull), w)
+    out = np.empty((len(w), FORMATS[type].row_bytes(w.shape[1])), np.uint8)
+
+    def rounded(aims: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        return _by_rows(lambda rows: _rounded(aims[rows], weights[rows], type, fitter), aims)
+
     for now, later, carry in turns(coupling):
         rows = now.ravel()
-        out[rows] = _rounded(aims[rows], out[rows], type, fitter)
+        out[rows] = rounded(aims[rows], w[rows])
         aims[later] += carry @ (decoded(out[rows], type) - aims[rows]).reshape(*now.shape, -1)
     return out
 
 
-def _start(
-    w: np.ndarray, rows: slice, type: str, fitter: Fitter, pull: Pull | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """What the rows should be, and the bytes of their plain rounding."""
+def _by_rows(function: Callable[[slice], np.ndarray], w: np.ndarray) -> np.ndarray:
+    return np.concatenate(
+        threads.each(function, threads.shares(len(w), _LEAST_ROWS, _MOST_AT_ONCE // w.shape[1]))
+    )
+
+
+def _aims(w: np.ndarray, rows: slice, fitter: Fitter, pull: Pull | None) -> np.ndarray:
+    """What the rows should be."""
     weights = w[rows].astype(np.float32)
-    plain = encode(weights, type)
-    return weights if pull is None else weights + _CORRECTION * fitter.solve(pull(weights, rows)), plain
-
-
-def _rounded(aims: np.ndarray, plain: np.ndarray, type: str, fitter: Fitter) -> np.ndarray:
-    """A row that plain rounding serves better keeps that."""
-    fitted = fitter.encode(aims)
     with np.errstate(all="ignore"):
-        costs = [fitter.cost(decoded(own, type) - aims) for own in (fitted, plain)]
+        return weights if pull is None else weights + _CORRECTION * fitter.solve(pull(weights, rows))
+
+
+def _rounded(aims: np.ndarray, weights: np.ndarray, type: str, fitter: Fitter) -> np.ndarray:
+    """A row that plain rounding serves better keeps that. A grid's is as slow as the fit, and is left out."""
+    fitted = fitter.encode(aims)
+    values = decoded(fitted, type)
+    if isinstance(SCHEMES[type], GridScheme) and np.isfinite(values).all():
+        return fitted
+    plain = encode(weights, type)
+    with np.errstate(all="ignore"):
+        costs = [fitter.cost(own - aims) for own in (values, decoded(plain, type))]
         return np.where((costs[0] < costs[1])[:, None], fitted, plain)
 
 
@@ -162,7 +183,7 @@ def _pull(evidence: Evidence, n: int) -> Pull:
             x = evidence.x[tokens]
             weighted = errors(original[tokens] - x, part)
             weighted *= np.square(roots)
-            total += weighted.T @ x
+            total += threads.product(weighted.T, x)
         return total
 
     if missing is None and k < 2 * n:

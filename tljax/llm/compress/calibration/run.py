@@ -1,5 +1,6 @@
 """Calibration from start to end: the tokens, the fit, and a check of the written file."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -12,8 +13,9 @@ import numpy as np
 from tljax._extras import require
 from tljax.llm.compress.calibration import tokens
 from tljax.llm.compress.calibration.costs import squared_gradients, type_costs
+from tljax.llm.compress.calibration.journal import Journal, journal_for
 from tljax.llm.compress.calibration.layerwise import Layerwise
-from tljax.llm.compress.calibration.sequence import fitted_tensors
+from tljax.llm.compress.calibration.sequence import BYTES, fit_in_order
 from tljax.llm.compress.mixes import is_quantizable
 from tljax.llm.compress.writing import Spool, converted, spool_in
 from tljax.llm.data.fields import Columns
@@ -81,21 +83,32 @@ class Calibration:
         config: Config,
         request: Request,
         spool: Spool,
+        journal: Journal,
         report: Callable[[str, float], object],
     ) -> None:
         self._file, self._config, self._spool, self._report = file, config, spool, report
         tokenizer, self._draft = Tokenizer.from_file(file), _draft(file, config, spool)
+
+        def sampled() -> dict[str, np.ndarray]:
+            advance = functools.partial(report, "sampling")
+            return tokens.sampled(self._draft, tokenizer, config, request.count, advance)._asdict()
+
         if request.data is None:
-            self._tokens = tokens.sampled(
-                self._draft, tokenizer, config, request.count, lambda share: report("sampling", share)
-            )
+            journal = journal.given_model(file)
+            self._tokens = tokens.Tokens(**journal.given(request.count).once("tokens", sampled))
         else:
             self._tokens = tokens.from_data(
                 request.data, request.columns, tokenizer, config, request.count, request.encoding
             )
+            journal = journal.given_model(file)
+        self._journal = journal.given(self._tokens.fitted)
 
     def costs(self, options: Mapping[str, Sequence[str]]) -> dict[str, dict[str, float]]:
         """An estimate of the KL that each of the types in `options` would add."""
+        costs = self._journal.given(options).once("costs", lambda: self._measured_costs(options))
+        return {name: dict(zip(options[name], own.tolist(), strict=True)) for name, own in costs.items()}
+
+    def _measured_costs(self, options: Mapping[str, Sequence[str]]) -> dict[str, np.ndarray]:
         batches = self._tokens.fitted
         batches = batches[:: max(batches.size // _GRADIENT_TOKENS, 1)]
         run = Layerwise(self._draft, self._config, batches, fastest_activations())
@@ -103,19 +116,18 @@ class Calibration:
         for name, slopes in squared_gradients(run, self._spool, self._by_layer("gradients")):
             if name in options:
                 costs[name] = costs.get(name, 0) + type_costs(self._file.tensors[name], options[name], slopes)
-        return {name: dict(zip(options[name], own.tolist(), strict=True)) for name, own in costs.items()}
+        return costs
 
     def fit(self, types: Mapping[str, str], copied: Collection[str] = ()) -> list[Tensor]:
         """All the tensors in their `types`. Those that no token passes through are rounded plainly."""
         wanted = {
             name: type for name, type in types.items() if not FORMATS[type].is_float and name not in copied
         }
-        run = Layerwise(self._file, self._config, self._tokens.fitted)
-        for name, data in fitted_tensors(run, wanted, self._by_layer("fitting")):
-            self._spool[name] = data
+        run, journal = Layerwise(self._file, self._config, self._tokens.fitted), self._journal.given(wanted)
+        fit_in_order(run, wanted, journal, self._by_layer("fitting"))
         return [
-            replace(tensor, type=types[name], read=lambda name=name: self._spool[name].ravel())  # type: ignore[misc]
-            if name in self._spool
+            replace(tensor, type=types[name], read=lambda name=name: journal[name][BYTES].ravel())  # type: ignore[misc]
+            if name in journal
             else converted(tensor, types[name])
             for name, tensor in self._file.tensors.items()
         ]
@@ -155,7 +167,7 @@ def calibrating(
     if not config.causal:
         raise ValueError(
             f"`calibrate` and `size` go by a model's predictions of tokens, and {config.architecture} is an "
-            "encoder, which makes none: give a `type` alone"
+            "encoder, which makes none: give a `type` alone, from IQ3_S up"
         )
     total = (
         sum(_SHARES.values())
@@ -165,6 +177,8 @@ def calibrating(
     layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} so far, {remaining} left"
     with (
         spool_in(out.parent) as spool,
+        journal_for(out) as journal,
+        require("threadpoolctl").threadpool_limits(1, "blas"),  # The quantizer has threads of its own.
         require("tqdm").tqdm(
             total=total + 1e-6,
             bar_format=layout,
@@ -179,4 +193,4 @@ def calibrating(
             bar.set_description_str(f"calibrating, {step}", refresh=False)
             bar.update(_SHARES[step] * share)
 
-        yield Calibration(file, config, request, spool, report)
+        yield Calibration(file, config, request, spool, journal, report)

@@ -1,13 +1,16 @@
 """The matrices are fitted in the order that they run, so that each makes up for the errors before it."""
 
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from tljax import ops
+from tljax.llm.compress.calibration.journal import Journal
 from tljax.llm.compress.calibration.layerwise import Flow, Layerwise, by_token, hook
 from tljax.llm.compress.calibration.objective import Evidence, couplings, fit
 from tljax.llm.compress.writing import converted
@@ -18,7 +21,12 @@ from tljax.llm.model.block import WiredBlock
 from tljax.llm.model.forward import final_norm
 from tljax.ops.precision import fastest_activations
 from tljax.quant import QTensor
+from tljax.quant.quantizer import threads
 
+BYTES = "bytes"  # the one array in a matrix's entry
+_PLACE = "place"
+# Up to this many inputs, each thread takes whole experts. It then holds a few Hessians of its own.
+_SMALL_EXPERT = 4096
 # The maps whose outputs are added to the residual stream, and the site of what was added before them.
 _WRITERS = {
     **dict.fromkeys(("attn_output", "ssm_out", "shortconv.out_proj")),
@@ -34,35 +42,60 @@ _ATTENTION_INPUTS = ("attn_q", "attn_k", "attn_v", "attn_qkv")
 _SINK_SIZE, _SINK_WEIGHT = 16, 15
 
 
-def fitted_tensors(
-    run: Layerwise,
-    types: Mapping[str, str],
-    advance: Callable[[float], object],
-) -> Iterator[tuple[str, np.ndarray]]:
-    """The bytes of the matrices that `types` names, if the tokens pass through them."""
+def fit_in_order(
+    run: Layerwise, types: Mapping[str, str], journal: Journal, advance: Callable[[float], object]
+) -> None:
+    """Enter the bytes of the matrices that `types` names in the journal, if the tokens pass through them.
+
+    It goes on after the last layer that the journal has.
+    """
     rounded = run.with_activations(fastest_activations())
     is_tied = run.model.head is None
     if not is_tied and _EMBEDDING in types:
         table = converted(run.file.tensors[_EMBEDDING], types[_EMBEDDING])
-        yield _EMBEDDING, (data := table.read())
+        data = journal.once(_EMBEDDING, lambda: {BYTES: table.read()})[BYTES]
         rounded.model = replace(run.model, embedding=QTensor.from_bytes(data, table.type, table.shape))
-    original, flows = run.embedded(), rounded.embedded()
-    for index in range(run.config.layers):
+    start, original, flows = 0, run.embedded(), rounded.embedded()
+    if _PLACE in journal:
+        start, original, flows = _resumed(journal[_PLACE], len(flows), run.config.layers)
+        advance(start)
+    for index in range(start, run.config.layers):
         layer = _Layer(run, rounded, index, original, flows)
         for stage in layer.stages:
             names = [f"blk.{index}.{stem}.weight" for stem in stage]
             if tensors := [run.file.tensors[name] for name in names if name in types]:
                 for tensor in _fitted(tensors, types, layer.evidence(stage[0]), layer.couplings):
                     layer.use(tensor)
-                    yield tensor.name, tensor.read()
+                    journal[tensor.name] = {BYTES: tensor.read()}
         original, flows = layer.finish()
         del layer
+        journal[_PLACE] = _place(index + 1, original + flows)
         advance(1)
-    if (name := _EMBEDDING if is_tied else "output.weight") in types:
+    if (name := _EMBEDDING if is_tied else "output.weight") in types and name not in journal:
         x0, x = (by_token(final_norm(run.model, flow.x) for flow in own) for own in (original, flows))
         evidence = Evidence(x, run.real.astype(np.float32), None if is_tied else x0)
         (head,) = _fitted([run.file.tensors[name]], types, lambda _: evidence, {}, _TIED_DAMPING * is_tied)
-        yield name, head.read()
+        journal[name] = {BYTES: head.read()}
+
+
+def _place(layer: int, flows: list[Flow]) -> dict[str, np.ndarray]:
+    """Both models' batches before a layer, with any keys and values that later ones read."""
+    arrays = {"layer": np.array(layer)}
+    for batch, flow in enumerate(flows):
+        arrays[f"{batch}"] = np.asarray(flow.x)
+        arrays |= {f"{batch}.{i}": np.stack(own) for i, own in enumerate(flow.states) if own is not None}
+    return arrays
+
+
+def _resumed(
+    arrays: Mapping[str, np.ndarray], batches: int, layers: int
+) -> tuple[int, list[Flow], list[Flow]]:
+    def flow(batch: int) -> Flow:
+        states = [arrays.get(f"{batch}.{i}") for i in range(layers)]
+        return Flow(jnp.asarray(arrays[f"{batch}"]), [own if own is None else tuple(own) for own in states])
+
+    flows = list(map(flow, range(2 * batches)))
+    return int(arrays["layer"]), flows[:batches], flows[batches:]
 
 
 class _Layer:
@@ -165,11 +198,12 @@ def _fitted(
     wanted = [types[tensor.name] for tensor in tensors]
     coupled = [couplings.get(tensor.name) for tensor in tensors]
     with naming(" or ".join(tensor.name for tensor in tensors)):
-        stacks = zip(*map(matrices_of, tensors), strict=True)
-        parts = [
-            fit(matrices, wanted, evidence(index), least_damping, coupled)
-            for index, matrices in enumerate(stacks)
-        ]
+        stacks = enumerate(zip(*map(matrices_of, tensors), strict=True))
+        step, parts = 2 * threads.count() if tensors[0].shape[-1] <= _SMALL_EXPERT else 1, []
+        while some := list(itertools.islice(stacks, step)):
+            parts += threads.each(
+                lambda own: fit(own[1], wanted, evidence(own[0]), least_damping, coupled), some
+            )
     return [
         replace(tensor, type=type, read=np.stack(own).ravel)
         for tensor, type, own in zip(tensors, wanted, zip(*parts, strict=True), strict=True)

@@ -119,7 +119,7 @@ def from_data(
     encoding: str | None = None,
 ) -> Tokens:
     """Up to `count` tokens, drawn from all over the data. A long record is cut into windows, as a text is."""
-    examples = data.read(source, tokenizer, None, columns, encoding=encoding)
+    examples = data.read(source, tokenizer, None, columns, encoding=encoding, enough=count + _held_out(count))
     length, first = min(2 * WINDOW, config.context_length), np.array(tokenizer.encode(""), np.int32)
     sides = (side.tokens for item in examples for side in (item if examples.are_pairs else [item]))
     texts = [
