@@ -1,6 +1,7 @@
 """Calibrated files beside llama-quantize's with an importance matrix from the same tokens.
 
-`python -m benchmarks.calibration 135M` runs one of the parts: 135M, dates, granite or 1.7B.
+`python -m benchmarks.calibration 135M` runs one of the parts: 135M, dates, granite, 1.7B, granite-grids or
+1.7B-grids.
 """
 
 import multiprocessing
@@ -25,9 +26,10 @@ DATES = Path(__file__).parents[1] / "examples" / "dates.py"
 DATE_COLUMNS = {"prompt": "Written", "completion": "ISO"}
 
 
-def run(parts: tuple[str, ...] = ("135M", "dates", "granite", "1.7B")) -> Iterator[Row]:
+def run(parts: tuple[str, ...] = ()) -> Iterator[Row]:
     jobs = {"135M": _small, "dates": _dates, "granite": _granite, "1.7B": _large}
-    for part in parts:
+    jobs |= {"granite-grids": _granite_grids, "1.7B-grids": _large_grids}
+    for part in parts or jobs:
         with tempfile.TemporaryDirectory() as folder:
             yield from jobs[part](Path(folder))
 
@@ -41,7 +43,7 @@ class Contest:
 
     def first(self, mix: str, target: str) -> Iterator[Row]:
         ours = self.folder / f"calibrated-{mix}.gguf"
-        took, peak = self.calibrate(ours, type=mix)
+        took, busy, peak = self.calibrate(ours, type=mix)
         tokenizer = llm.Tokenizer.from_file(llm.files.open_model(self.source))
         windows = self._tokens.fitted.reshape(-1, tokens.WINDOW)
         (text := self.folder / "text.txt").write_text(
@@ -61,7 +63,8 @@ class Contest:
         command = peers.program("llama-imatrix"), "-m", self.source, "-f", text, "-o", self.imatrix, *options
         theirs = seconds(lambda: (peers.run(*command), self.peer(mix).name))
         what = f"{self.name} {mix} on {TOKENS:,} tokens"
-        yield Row(f"Calibrate {what}", "s", took, "llama-imatrix and llama-quantize", theirs, "<= 6")
+        yield Row(f"Calibrate {what}", "s", took, "llama-imatrix and llama-quantize", theirs, "<= 3")
+        yield Row(f"Busy cores, {what}", "", busy, "all", peers.THREADS, ">= 0.85")
         yield Row(f"Peak memory, {what}", "GB", peak, "the limit", 6, "<= 1")
         yield from self.beside(f"{mix}, calibrated", ours, PEER, self.peer(mix), target)
 
@@ -71,8 +74,8 @@ class Contest:
         self.calibrate(ours := self.folder / "sized.gguf", size=mixed.stat().st_size)
         return self.beside("by --size", ours, f"{mix}, calibrated", mixed, "<= 0.9")
 
-    def calibrate(self, out: Path, **options: object) -> tuple[float, float]:
-        """The seconds and the peak gigabytes of a process of its own."""
+    def calibrate(self, out: Path, **options: object) -> tuple[float, float, float]:
+        """The seconds, the mean number of busy cores and the peak gigabytes of a process of its own."""
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             job = process.submit(_calibrate, self.source, out, self._tokens, **options)
             self._tokens, *figures = job.result()
@@ -112,7 +115,7 @@ class Contest:
 
 def _calibrate(source: Path, out: Path, given: tokens.Tokens | None, **options: object) -> tuple:
     """It also returns the tokens, which `quantize_file` keeps to itself."""
-    started, sample, kept = time.perf_counter(), tokens.sampled, []
+    started, worked, sample, kept = time.perf_counter(), time.process_time(), tokens.sampled, []
 
     def sampled(*arguments: object) -> tokens.Tokens:
         kept.append(given or sample(*arguments))
@@ -121,7 +124,8 @@ def _calibrate(source: Path, out: Path, given: tokens.Tokens | None, **options: 
     tokens.sampled = sampled
     llm.quantize_file(source, out, calibrate=True, **options)
     peak = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e9
-    return kept[0], time.perf_counter() - started, peak
+    took = time.perf_counter() - started
+    return kept[0], took, (time.process_time() - worked) / took, peak
 
 
 def _small(folder: Path) -> Iterator[Row]:
@@ -155,6 +159,21 @@ def _large(folder: Path) -> Iterator[Row]:
     contest = Contest("1.7B", peers.model_file("1.7B", "F16"), folder, chunks=8)
     yield from contest.first("Q3_K_M", "<= 0.75")
     yield from contest.sized("Q3_K_M")
+
+
+def _granite_grids(folder: Path) -> Iterator[Row]:
+    contest = Contest("granite", peers.hub_model_file(GRANITE, "F16"), folder, chunks=6)
+    return contest.first("IQ3_XXS", "<= 0.7")
+
+
+def _large_grids(folder: Path) -> Iterator[Row]:
+    contest = Contest("1.7B", peers.model_file("1.7B", "F16"), folder, chunks=8)
+    yield from contest.first("IQ3_XXS", "<= 0.7")
+    contest.calibrate(ours := folder / "ours.gguf", type="IQ2_M")
+    yield from contest.beside("IQ2_M, calibrated", ours, PEER, contest.peer("IQ2_M"), "<= 0.7")
+    for mix in ("IQ3_XXS", "IQ2_M"):
+        contest.calibrate(ours := folder / f"sized-{mix}.gguf", size=contest.peer(mix).stat().st_size)
+        yield from contest.beside(f"by --size of {mix}", ours, PEER, contest.peer(mix), "<= 0.5")
 
 
 def _dates(folder: Path) -> Iterator[Row]:

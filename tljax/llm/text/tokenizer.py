@@ -90,7 +90,7 @@ class Tokenizer:
         says so, or where `bos` does, and never twice. EOS, or BERT's [SEP], comes last where an embedding
         model's file says so, or where `eos` does.
         """
-        if not isinstance(text, list | tuple):
+        if not isinstance(text, list | tuple) and getattr(text, "ndim", 0) != 1:
             return self._framed(check_text(text, "the text"), special, bos, eos)
         rows = [
             self._framed(check_text(own, f"text {i:,}"), special, bos, eos) for i, own in enumerate(text, 1)
