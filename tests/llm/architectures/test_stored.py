@@ -35,7 +35,9 @@ def test_whole_and_cached_logits_equal_those_of_transformers(tmp_path, name):
     assert f"architecture  {name.split()[0]}\n" in describe(open_model(tmp_path))
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen35moe", "gemma4"])
+@pytest.mark.parametrize(
+    "architecture", ["llama", "qwen35moe", pytest.param("gemma4", marks=pytest.mark.slow)]
+)
 def test_int8_logits_do_not_depend_on_the_batch(tmp_path, architecture):
     name = next(name for name in ROWS if name.split()[0] == architecture)
     llm.quantize_file(write_stored(tmp_path / "folder", name), tmp_path / "model.gguf", "Q8_0")

@@ -140,6 +140,7 @@ def test_rows_that_do_not_divide_are_padded(tmp_path, mesh):
     assert_close(model(TOKENS[0], adapter), whole(TOKENS[0], adapter))
 
 
+@pytest.mark.slow
 def test_the_caller_may_split_the_tokens(alone, split, mesh):
     rows = jax.P(tuple(name for name in mesh.axis_names if name != "tensor") or None)
     tokens, adapter = jax.device_put(TOKENS, jax.NamedSharding(mesh, rows)), trained_adapter(alone[0])
@@ -151,7 +152,7 @@ def test_the_caller_may_split_the_tokens(alone, split, mesh):
     assert jax.typeof(logits).sharding.spec[0] == jax.typeof(tokens).sharding.spec[0]
 
 
-@pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.parametrize("inside", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_hooks_see_every_row_and_head_and_may_hold_any_array(alone, split, mesh, inside):
     sites = ["embed", "blk.0.attn_pattern", "blk.0.attn_heads", "blk.0.ffn_hidden", "blk.0.out"]
 
@@ -170,6 +171,7 @@ def test_hooks_see_every_row_and_head_and_may_hold_any_array(alone, split, mesh,
     assert_close(got, run(0.1, alone[0]))
 
 
+@pytest.mark.slow
 def test_text_and_figures_are_one_devices(alone, split):
     (model, tokenizer), prompts = alone, ["Hello", "the cat is", "Hello", "and"]
     steering = {"blk.0.ffn_hidden": lambda x: 2 * x}
@@ -199,6 +201,7 @@ def test_several_answers_to_a_prompt_are_one_devices(alone, split):
     np.testing.assert_array_equal(got.tokens, expected.tokens)
 
 
+@pytest.mark.slow
 def test_one_devices_model_and_adapter_mix_with_a_mesh(alone, split, mesh):
     (model, tokenizer), adapter = alone, trained_adapter(alone[0])
     expected = llm.generate(model, tokenizer, "Hello", adapter=adapter, max_tokens=3)
@@ -228,6 +231,7 @@ def test_replaced_weights_get_their_gradients(alone, split, mesh):
     assert_close(got, expected)
 
 
+@pytest.mark.slow
 def test_a_model_with_no_mesh_follows_its_tokens(alone):
     model, tokenizer = alone
     mesh = make_mesh(f"anything={jax.device_count()}")
