@@ -28,7 +28,7 @@ from tljax.llm.model.cache import state_types
 from tljax.llm.model.config import Routing
 from tljax.llm.model.forward import targets_of
 
-# From the loader's logs in llama.cpp's issues 7979 and 7652: DeepSeek-V2-Lite, with 377 tensors.
+# From the loader's logs in ggml-org/llama.cpp#7979 and #7652: DeepSeek-V2-Lite, with 377 tensors.
 V2_LITE = {
     "block_count": 27,
     "context_length": 163840,
@@ -54,7 +54,7 @@ V2_LITE = {
     "rope.scaling.original_context_length": 4096,
     "rope.scaling.yarn_log_multiplier": 0.0707,
 }
-# From those in llama.cpp's issue 19169 and ik_llama.cpp's issue 1173: GLM-4.7-Flash, with 844 tensors.
+# From those in ggml-org/llama.cpp#19169 and ik_llama.cpp#1173: GLM-4.7-Flash, with 844 tensors.
 GLM = {
     "block_count": 47,
     "context_length": 202752,

@@ -128,7 +128,7 @@ def test_calibrating_and_merging_copy_the_experts_that_do_not_change(packed, tmp
         assert stored_bytes(out, "blk.0.ffn_up_exps") == stored_bytes(packed, "blk.0.ffn_up_exps")
 
 
-# gpt-oss-120b, from the loader's logs in llama-swap's issue 437 and llama.cpp's pull request 17609.
+# gpt-oss-120b, from the loader's logs in llama-swap#437 and ggml-org/llama.cpp#17609.
 PUBLISHED = {
     "block_count": 36,
     "context_length": 131072,
@@ -173,7 +173,7 @@ def published(architecture, keys, output, norm, sinks):
 def test_the_published_files_of_llama_cpp_and_of_ollama_are_accepted():
     file = published("gpt-oss", PUBLISHED, "attn_output", "post_attention_norm", "attn_sinks.weight")
     config = read_config(file)
-    assert len(file.tensors) == 433 + 146 + 108  # by type, in the log of Ollama's issue 18373
+    assert len(file.tensors) == 433 + 146 + 108  # by type, in the log of ollama/ollama#18373
     assert round(sum(math.prod(tensor.shape) for tensor in file.tensors.values()) / 1e9, 2) == 116.83
     assert [block.mixer.window for block in config.blocks] == [128, 0] * 18
     assert [rope.yarn for rope in config.ropes] == [Yarn(4096, truncate=True)]

@@ -38,7 +38,7 @@ HYBRID = COMMON | {
     "ssm.state_size": 128,
     "ssm.group_count": 16,
 }
-# From loaders' logs in llama.cpp's issue 17578 and pull request 16095.
+# From loaders' logs in ggml-org/llama.cpp#17578 and #16095.
 QWEN3_NEXT = HYBRID | {
     "embedding_length": 2048,
     "feed_forward_length": 5120,
@@ -48,7 +48,7 @@ QWEN3_NEXT = HYBRID | {
     "ssm.time_step_rank": 32,
     "ssm.inner_size": 4096,
 }
-# From loaders' logs in llama.cpp's issue 13394 and Ollama's issue 8907.
+# From loaders' logs in ggml-org/llama.cpp#13394 and ollama/ollama#8907.
 QWEN2_VL = COMMON | {
     "block_count": 28,
     "context_length": 32768,

@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "band.h"
 #include "matrix.h"
 #include "pool.h"
 #include "scratch.h"
@@ -21,23 +22,12 @@ struct SelectiveScan {
   void run() const {
     parallel_for(batch * heads, 3 * batch * length * heads * size * dim, [&](int64_t begin, int64_t end) {
       for (int64_t stream = begin; stream < end; ++stream) {
-        for (int64_t column = 0; column < dim; column += kBand) run_band(stream, column);
+        for (int64_t column = 0; column < dim; column += Band::kWidth) run_band(stream, column);
       }
     });
   }
 
  private:
-  static constexpr int kVectors = 4, kBand = kVectors * kLanes;
-
-  struct Band {
-    Floats part[kVectors];
-  };
-
-  static INLINE void copy(void* to, const void* from, int64_t width) {
-    if (width == kBand) std::memcpy(to, from, sizeof(Band));
-    else std::memcpy(to, from, sizeof(float) * width);
-  }
-
   static INLINE void prefetch(const float* array, int64_t offset) {
     for (size_t line = 0; line < sizeof(Band); line += 64) {
       __builtin_prefetch((const void*)(uintptr_t(array) + sizeof(float) * offset + line));
@@ -45,14 +35,14 @@ struct SelectiveScan {
   }
 
   void run_band(int64_t stream, int64_t column) const {
-    const int64_t width = std::min<int64_t>(kBand, dim - column);
+    const int64_t width = std::min<int64_t>(Band::kWidth, dim - column);
     float* own = state + stream * size * dim + column;
-    if (length == 1 && width == kBand) return step<true>(own, dim, stream, 0, column, width);
-    float* rows = thread_scratch().get<float>(size * kBand);
-    if (width < kBand) std::fill_n(rows, size * kBand, 0.f);
-    for (int64_t i = 0; i < size; ++i) copy(rows + i * kBand, own + i * dim, width);
-    for (int64_t t = 0; t < length; ++t) step<false>(rows, kBand, stream, t, column, width);
-    for (int64_t i = 0; i < size; ++i) copy(own + i * dim, rows + i * kBand, width);
+    if (length == 1 && width == Band::kWidth) return step<true>(own, dim, stream, 0, column, width);
+    float* rows = thread_scratch().get<float>(size * Band::kWidth);
+    if (width < Band::kWidth) std::fill_n(rows, size * Band::kWidth, 0.f);
+    for (int64_t i = 0; i < size; ++i) Band::copy(rows + i * Band::kWidth, own + i * dim, width);
+    for (int64_t t = 0; t < length; ++t) step<false>(rows, Band::kWidth, stream, t, column, width);
+    for (int64_t i = 0; i < size; ++i) Band::copy(own + i * dim, rows + i * Band::kWidth, width);
   }
 
   // One token. With kStreaming the rows come from memory, and not from the cache.
@@ -66,21 +56,21 @@ struct SelectiveScan {
     prefetch(x, (at + 2 * heads) * dim + column);
     prefetch(out, (at + 2 * heads) * dim + column);
     Band write{}, sum{};
-    copy(&write, x + at * dim + column, width);
-    UNROLLED for (int j = 0; j < kVectors; ++j) write.part[j] *= dt[at];
+    Band::copy(&write, x + at * dim + column, width);
+    UNROLLED for (int j = 0; j < Band::kVectors; ++j) write.part[j] *= dt[at];
     // The bands of one head together ask for all of the next, in order.
     [[maybe_unused]] const int64_t next = size * ((stream + 1) * dim + column);
     for (int64_t i = 0; i < count; ++i, rows += stride) {
-      if constexpr (kStreaming) prefetch(state, next + i * kBand);
+      if constexpr (kStreaming) prefetch(state, next + i * Band::kWidth);
       const Floats own_key = splat(key[i]), own_query = splat(query[i]);
-      UNROLLED for (int j = 0; j < kVectors; ++j) {
+      UNROLLED for (int j = 0; j < Band::kVectors; ++j) {
         const Floats row = fma(own_key, write.part[j], load_floats(rows + j * kLanes) * decay);
         store(rows + j * kLanes, row);
         sum.part[j] = fma(own_query, row, sum.part[j]);
       }
     }
     const Band result = sum;
-    copy(out + at * dim + column, &result, width);
+    Band::copy(out + at * dim + column, &result, width);
   }
 };
 

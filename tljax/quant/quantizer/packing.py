@@ -106,7 +106,7 @@ def _bytes(indices: np.ndarray, skip: int = 0) -> np.ndarray:
 def _words(signs: np.ndarray, scales: np.ndarray) -> np.ndarray:
     """For each group, four times seven signs and then the scale."""
     fields = (signs & 127).astype(np.uint32).reshape(len(scales), 4, -1)
-    return (fields << np.arange(0, 28, 7, np.uint32)[:, None]).sum(1, np.uint32) | scales.astype(
+    return (fields << np.arange(0, 28, 7, dtype=np.uint32)[:, None]).sum(1, np.uint32) | scales.astype(
         np.uint32
     ) << 28
 
