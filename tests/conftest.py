@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import time
 from pathlib import Path
 
 import jax
@@ -24,6 +25,22 @@ gc.set_threshold(50_000, 20, 20)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def last_count():
+    return {"time": time.monotonic()}
+
+
+@pytest.fixture(autouse=True)
+def room_for_more_programs(last_count):
+    """Compiled programs hold memory maps, and XLA crashes when it cannot have more than Linux's 65,530."""
+    maps = Path("/proc/self/maps")
+    if time.monotonic() - last_count["time"] > 5 and maps.exists():
+        if maps.read_bytes().count(b"\n") > 35_000:
+            jax.clear_caches()
+            gc.collect()
+        last_count["time"] = time.monotonic()
 
 
 @pytest.fixture(scope="session")
