@@ -8,7 +8,7 @@ from tljax.llm.compress.calibration import objective
 from tljax.llm.compress.calibration.objective import Evidence, hessian_of
 from tljax.quant.quantizer import encode
 from tljax.quant.quantizer.feedback import Fitter
-from tljax.quant.quantizer.schemes import SCHEMES
+from tljax.quant.quantizer.schemes import SCHEMES, GridScheme
 
 K = 512
 RANDOM = np.random.default_rng(0)
@@ -58,8 +58,12 @@ def test_numpy_rounds_as_well_as_the_native_library(type, monkeypatch):
     fitter = Fitter(hessian_of(evidence(FITTED)), type)
     native = fitter.encode(W[:11])
     monkeypatch.setenv("TLJAX_KERNEL", "xla")
-    # A tie that falls the other way changes the rest of its row.
-    assert (fitter.encode(W[:11]) == native).all(1).sum() >= 8
+    own = fitter.encode(W[:11])
+    assert np.mean(fitter.cost(decoded(own, type) - W[:11])) == pytest.approx(
+        np.mean(fitter.cost(decoded(native, type) - W[:11])), rel=0.05
+    )
+    # A tie that falls the other way changes the rest of its row. The native search for a grid is pruned.
+    assert isinstance(SCHEMES[type], GridScheme) or (own == native).all(1).sum() >= 8
 
 
 def test_weights_that_were_trained_for_a_format_are_not_moved():

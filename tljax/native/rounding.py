@@ -1,4 +1,4 @@
-"""The quantizer's inner loops, for NumPy arrays. rounding.h describes them. They let other threads run."""
+"""The quantizer's inner loops, for NumPy arrays. rounding*.h describe them. They let other threads run."""
 
 import ctypes
 from typing import Any
@@ -6,8 +6,6 @@ from typing import Any
 import numpy as np
 
 from tljax.native import library
-
-SCALES = 12  # that `best_point` tries at once, if not one
 
 
 def best_line(
@@ -20,25 +18,14 @@ def best_line(
     return found, index.astype(np.intp)
 
 
-def best_point(
-    points: np.ndarray, norms: np.ndarray, pulls: np.ndarray, flips: np.ndarray, scales: np.ndarray
+def best_points(
+    x: np.ndarray, factor: np.ndarray, unit: np.ndarray, likely: np.ndarray, halves: Any, has_parity: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The least cost [scales, rows], and with one scale the index of the point that has it."""
-    costs, index = np.empty(scales.shape, np.float32), np.zeros(len(flips), np.float32)
-    _call(
-        "best_point",
-        points,
-        norms,
-        *points.shape,
-        pulls,
-        flips,
-        len(flips),
-        scales,
-        len(scales),
-        costs,
-        index,
-    )
-    return costs, index.astype(np.intp)
+    """Each row's scale, and the signed points [size, rows] under it."""
+    scale, found, (patterns, pairs) = np.empty(len(unit), np.float32), np.empty(x.shape, np.float32), halves
+    grid = patterns, *patterns.shape, pairs, len(pairs), has_parity
+    _call("best_points", x, *x.shape, factor, unit, likely, *grid, scale, found)
+    return scale, found
 
 
 def _call(name: str, *arguments: Any) -> None:

@@ -11,7 +11,7 @@ from tests.llm.lora.runs import random_adapter
 from tests.llm.tiny_models import tiny_model, write_tiny_model
 from tljax import llm
 from tljax.cli import main
-from tljax.llm.compress.calibration import objective, tokens
+from tljax.llm.compress.calibration import heads, tokens
 from tljax.llm.compress.calibration.costs import Slopes, squared_gradients, type_costs
 from tljax.llm.compress.calibration.journal import Journal
 from tljax.llm.compress.calibration.layerwise import Layerwise, hook
@@ -156,14 +156,43 @@ def test_the_keys_and_values_of_a_sink_are_kept_closest(tmp_path):
         assert errors[:, 0].mean() < 0.25 * errors[:, 1:].mean()
 
 
+@pytest.mark.parametrize("add_bos", [False, True])
+def test_only_a_model_without_bos_gets_openings(tmp_path, add_bos):
+    write_tiny_model(source := tmp_path / "source.gguf", add_bos=add_bos)
+    (model, tokenizer), fitted = (
+        llm.load(source),
+        np.arange(8192, dtype=np.int32).reshape(16, 2, 256) % 10 - 1,
+    )
+    found = np.array(tokens.openings(fitted, tokenizer, model.config), int).ravel()
+    assert len(found) == (0 if add_bos else 512) and (found >= 0).all()
+    assert add_bos or (len(set(found)) > 250 and np.isin(found, fitted).mean() >= 0.5)
+
+
+def test_a_first_token_that_the_text_lacks_stays_close(folder, source, out, monkeypatch):
+    """In a trained model it would fail to become the attention sink, which spoils the whole text."""
+    ids, options = (
+        np.arange(100, 300)[:, None],
+        {"calibrate": folder / "text.txt", "calibration_tokens": 4096},
+    )
+    exact = llm.load(source)[0].features(ids)
+
+    def error():
+        llm.quantize_file(source, out, "Q4_0", tensor_types={"token_embd": "F32"}, **options)
+        return np.square(llm.load(out)[0].features(ids) - exact).mean()
+
+    with_openings = error()
+    monkeypatch.setattr(tokens, "openings", lambda *_: [])
+    assert with_openings < 0.7 * error()
+
+
 def test_the_curvature_of_a_head_predicts_what_an_error_in_its_keys_costs(source, monkeypatch):
-    monkeypatch.setattr(objective, "_TEMPERING", 1)
-    monkeypatch.setattr(objective, "_curvatures", objective._curvatures.__wrapped__)
+    monkeypatch.setattr(heads, "_TEMPERING", 1)
+    monkeypatch.setattr(heads, "_curvatures", heads._curvatures.__wrapped__)
     model, random = llm.load(source)[0], np.random.default_rng(0)
     ids = random.integers(3, 320, (1, 8, 256), np.int32)
     run = Layerwise(open_model(source), model.config, ids)
     weights, flows = run.read(0), run.embedded()
-    curvature = objective.couplings(run, 0, weights, flows)["blk.0.attn_k.weight"]
+    curvature = heads.couplings(run, 0, weights, flows)["blk.0.attn_k.weight"]
     exact = run.peek(0, weights, 0, flows[0], ["attn_out"])["attn_out"]
     for direction in np.linalg.eigh(curvature[1])[1].T[[0, -1]]:
         noise = (

@@ -15,6 +15,7 @@
 #include "qmatmul.h"
 #include "recurrent_handlers.h"
 #include "rounding.h"
+#include "rounding_to_grids.h"
 #include "rows.h"
 
 namespace tljax {

@@ -1,5 +1,5 @@
-// The quantizer's two inner loops. Arrays end with an axis over a matrix's rows, and each lane takes one row.
-// They use one thread, since the quantizer gives each of its own threads some rows.
+// The quantizer's inner loop for evenly or unevenly spaced levels. Arrays end with an axis over a matrix's rows, and
+// each lane takes one row. It uses one thread, since the quantizer gives each of its own threads some rows.
 #pragma once
 
 #include <algorithm>
@@ -9,7 +9,7 @@
 
 namespace tljax::rounding {
 
-constexpr int kLargestGroup = 32, kMostScales = 12;
+constexpr int kLargestGroup = 32;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 // Some rows of arrays [..., rows].
@@ -86,59 +86,11 @@ inline void best_line(Lanes lanes, const float* x, int64_t size, const float* sc
   lanes.put(index, 0, chosen);
 }
 
-struct Grid {
-  const float* points;  // [count, length]
-  const float* norms;   // [count]
-  int64_t count;
-};
-
-// A point's product with `pulls`. Where `flips` is 1, the term that counts least changes its sign.
-template <int kLength>
-INLINE Floats agreement(const float* point, const Floats (&pulls)[kLength], Floats flips, bool any_flip) {
-  Floats sum = pulls[0] * point[0], least = sum;
-  if (!any_flip) {
-    UNROLLED for (int i = 1; i < kLength; ++i) sum = fma(pulls[i], splat(point[i]), sum);
-    return sum;
-  }
-  UNROLLED for (int i = 1; i < kLength; ++i) {
-    const Floats term = pulls[i] * point[i];
-    sum += term, least = lesser(least, term);
-  }
-  return fma(least, flips * -2, sum);
-}
-
-// For each of kScales scales, the least `scale * norm - agreement` of any point. One scale also gives its index.
-template <int kLength, int kScales>
-void best_point(Lanes lanes, Grid grid, const float* given, const float* flipped, const float* scales, float* costs,
-                float* index) {
-  constexpr int kAtOnce = 64;  // It divides every grid.
-  Floats pulls[kLength], scale[kScales], least[kScales], chosen{};
-  const Floats flips = lanes.get(flipped, 0);
-  const bool any_flip = largest_lane(Ints(flips)) > 0;
-  for (int i = 0; i < kLength; ++i) pulls[i] = lanes.get(given, i);
-  for (int c = 0; c < kScales; ++c) scale[c] = lanes.get(scales, c), least[c] = splat(kInfinity);
-  for (int64_t first = 0; first < grid.count; first += kAtOnce) {
-    Floats lacks[kAtOnce];
-    for (int p = 0; p < kAtOnce; ++p) lacks[p] = -agreement(grid.points + (first + p) * kLength, pulls, flips, any_flip);
-    for (int p = 0; p < kAtOnce; ++p) {
-      const Floats norm = splat(grid.norms[first + p]);
-      UNROLLED for (int c = 0; c < kScales; ++c) {
-        const Floats cost = fma(scale[c], norm, lacks[p]);
-        if constexpr (kScales == 1) chosen = cost < least[c] ? splat(float(first + p)) : chosen;
-        least[c] = lesser(cost, least[c]);
-      }
-    }
-  }
-  for (int c = 0; c < kScales; ++c) lanes.put(costs, c, least[c]);
-  if constexpr (kScales == 1) lanes.put(index, 0, chosen);
-}
-
 }  // namespace tljax::rounding
 
 #pragma GCC visibility push(default)
 
-// Both tell whether they take arrays of these sizes.
-
+// Tells whether it takes arrays of these sizes.
 extern "C" bool tljax_best_line(const float* x, int64_t size, int64_t rows, const float* scales, const float* minimums,
                                 int64_t lines, const float* carry, const float* weights, const float* levels,
                                 int64_t level_count, float* found, float* index) {
@@ -146,19 +98,6 @@ extern "C" bool tljax_best_line(const float* x, int64_t size, int64_t rows, cons
   if (size > kLargestGroup || lines < 1 || level_count < 2) return false;
   for (int64_t first = 0; first < rows; first += tljax::kLanes) {
     best_line({first, rows}, x, size, scales, minimums, lines, carry, weights, {levels, level_count}, found, index);
-  }
-  return true;
-}
-
-extern "C" bool tljax_best_point(const float* points, const float* norms, int64_t count, int64_t length,
-                                 const float* pulls, const float* flips, int64_t rows, const float* scales,
-                                 int64_t scale_count, float* costs, float* index) {
-  using namespace tljax::rounding;
-  if (count % 64 || (length != 4 && length != 8) || (scale_count != 1 && scale_count != kMostScales)) return false;
-  const auto search = length == 4 ? (scale_count == 1 ? best_point<4, 1> : best_point<4, kMostScales>)
-                                  : (scale_count == 1 ? best_point<8, 1> : best_point<8, kMostScales>);
-  for (int64_t first = 0; first < rows; first += tljax::kLanes) {
-    search({first, rows}, {points, norms, count}, pulls, flips, scales, costs, index);
   }
   return true;
 }

@@ -1,8 +1,10 @@
 """Rounding to the grid formats, in which a run of 4 or 8 weights is one point of a grid, with signs.
 
-Every point is tried. Arrays are [position in group, row], and the errors of a run are fed to the later ones,
-as in QuIP#'s BlockLDLQ (Tseng et al., 2024).
+Arrays are [position in group, row], and the errors of a run are fed to the later ones, as in QuIP#'s
+BlockLDLQ (Tseng et al., 2024). The NumPy form tries every point under every scale.
 """
+
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -43,71 +45,63 @@ def _likely_scales(x: np.ndarray, scheme: GridScheme) -> np.ndarray:
 
 def round_group(x: np.ndarray, cost: GroupCost, scheme: GridScheme, units: Units) -> Rounded:
     """The scale is chosen for the weights as they are, and the points then with feedback."""
-    spans = [slice(first, first + SIGNS) for first in range(0, len(x), SIGNS)]
-    weights = [np.square(cost.factor[span, span]).sum(0) for span in spans]
-    middle = np.rint(_likely_scales(x, scheme) / nonzero(2 * units.scale))
-    lowest = (middle - rounding.SCALES // 2).clip(0, (_LARGEST_MULTIPLIER + 1) // 2 - rounding.SCALES)
-    scales = (2 * (lowest + np.arange(rounding.SCALES, dtype=np.float32)[:, None]) + 1) * units.scale
-    costs = sum(_least_costs(x[span], own, scales, scheme) for span, own in zip(spans, weights, strict=True))
-    scale = np.take_along_axis(scales, (costs * scales).argmin(0)[None], 0)[0]
-
-    aims, levels = x.copy(), np.empty_like(x)
-    for span, own in zip(spans, weights, strict=True):
-        if cost.carry is not None and span.start:
-            done = slice(span.start)
-            feedback = np.linalg.solve(cost.factor[span, span], cost.factor[span, done])
-            aims[span] += feedback @ (x[done] - scale * levels[done])
-        levels[span] = _nearest(aims[span], own, scale, scheme)
+    if library.wanted():
+        grid = _likely_scales(x, scheme), scheme.halves, scheme.has_parity
+        scale, levels = rounding.best_points(x, cost.factor, units.scale, *grid)
+    else:
+        scale = _best_scale(x, cost.factor, units.scale, scheme)
+        levels = _best_points(x, cost.factor, scale, scheme)
     return Rounded(scale, np.zeros_like(scale), levels)
 
 
-def _least_costs(x: np.ndarray, weights: np.ndarray, scales: np.ndarray, scheme: GridScheme) -> np.ndarray:
-    """The squared error of eight weights, less that of rounding them to zero, over each scale."""
-    ways = _ways(x, weights, scales, scheme)
-    return np.min([np.sum([costs for costs, _, _ in runs], 0) for runs in ways], 0)
+def _spans(factor: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+    """Each eight columns, and what their squared errors cost."""
+    for first in range(0, len(factor), SIGNS):
+        span = slice(first, first + SIGNS)
+        yield span, np.square(factor[span, span]).sum(0)
+
+
+def _best_scale(x: np.ndarray, factor: np.ndarray, unit: np.ndarray, scheme: GridScheme) -> np.ndarray:
+    scales = np.arange(1, _LARGEST_MULTIPLIER + 1, 2, dtype=np.float32)[:, None] * unit
+    costs = [
+        sum(
+            weights @ np.square(x[span] - scale * _nearest(x[span], weights, scale, scheme))
+            for span, weights in _spans(factor)
+        )
+        for scale in scales
+    ]
+    return np.take_along_axis(scales, np.argmin(costs, 0)[None], 0)[0]
+
+
+def _best_points(x: np.ndarray, factor: np.ndarray, scale: np.ndarray, scheme: GridScheme) -> np.ndarray:
+    levels = np.zeros_like(x)
+    for span, weights in _spans(factor):
+        done = slice(span.start)
+        feedback = np.linalg.solve(factor[span, span], factor[span, done])
+        levels[span] = _nearest(x[span] + feedback @ (x[done] - scale * levels[done]), weights, scale, scheme)
+    return levels
 
 
 def _nearest(x: np.ndarray, weights: np.ndarray, scale: np.ndarray, scheme: GridScheme) -> np.ndarray:
-    """The signed points for eight weights."""
-    best, least = x, None
-    for runs in _ways(x, weights, scale[None], scheme):
-        levels = np.concatenate([scheme.points[index].T for _, index, _ in runs])
-        if scheme.has_parity:
-            terms = (np.abs(x) * weights[:, None] * levels).reshape(len(runs), -1, len(scale))
-            flips = np.array([flips for _, _, flips in runs])[:, None]
-            flipped = (np.arange(terms.shape[1])[:, None] == terms.argmin(1, keepdims=True)) & flips
-            levels = np.where(flipped.reshape(x.shape), -levels, levels)
-        levels, cost = np.where(x < 0, -levels, levels), sum(costs[0] for costs, _, _ in runs)
-        best, least = (levels if least is None else np.where(cost < least, levels, best)), cost
-    return best
-
-
-def _ways(
-    x: np.ndarray, weights: np.ndarray, scales: np.ndarray, scheme: GridScheme
-) -> list[list[tuple[np.ndarray, np.ndarray, np.ndarray]]]:
-    """Each run's costs, best points and flips, for each choice of the run that makes the signs even."""
-    points, pulls, none = scheme.points, 2 * weights[:, None] * np.abs(x), np.zeros(x.shape[1], bool)
-    runs = [slice(first, first + points.shape[1]) for first in range(0, SIGNS, points.shape[1])]
-
-    def tried(run: slice, flips: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        search = rounding.best_point if library.wanted() else _best_point
-        return *search(points, np.square(points) @ weights[run], pulls[run], flips, scales), flips
-
-    if not scheme.has_parity:
-        return [[tried(run, none) for run in runs]]
-    is_odd = np.logical_xor.reduce(x < 0)
-    return [[tried(run, is_odd if run is odd else none) for run in runs] for odd in runs]
+    """The signed points for eight weights. Any one run may be the one that makes the signs even."""
+    length, pulls = scheme.points.shape[1], 2 * weights[:, None] * np.abs(x)
+    runs = [slice(first, first + length) for first in range(0, SIGNS, length)]
+    is_odd, ways = np.logical_xor.reduce(x < 0) & scheme.has_parity, []
+    for odd in runs if scheme.has_parity else runs[:1]:
+        found = [
+            _best_point(scheme.points, weights[run], pulls[run], is_odd & (run is odd), scale) for run in runs
+        ]
+        ways.append(np.concatenate(found) * np.where(x < 0, -1, 1))
+    return np.choose(np.argmin([weights @ np.square(x - scale * levels) for levels in ways], 0), ways)
 
 
 def _best_point(
-    points: np.ndarray, norms: np.ndarray, pulls: np.ndarray, flips: np.ndarray, scales: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """As the native one: the least `scale * norm - point @ pulls`, whose least term `flips` negate."""
-    costs, index = np.empty(scales.shape, np.float32), np.empty(len(flips), np.intp)
+    points: np.ndarray, weights: np.ndarray, pulls: np.ndarray, flips: np.ndarray, scale: np.ndarray
+) -> np.ndarray:
+    """The one with the least `scale * norm - point @ pulls`. `flips` negate the term that counts least."""
+    found, norms = np.empty_like(pulls), np.square(points) @ weights
     for rows in (slice(first, first + _ROWS) for first in range(0, len(flips), _ROWS)):
         terms = pulls[:, rows, None] * points.T[:, None]
         agreement = terms.sum(0) - 2 * flips[rows, None] * terms.min(0)
-        for least, scale in zip(costs, scales, strict=True):
-            own = scale[rows, None] * norms - agreement
-            least[rows], index[rows] = own.min(1), own.argmin(1)
-    return costs, index
+        found[:, rows] = points[(scale[rows, None] * norms - agreement).argmin(1)].T
+    return np.where((np.arange(len(pulls))[:, None] == (pulls * found).argmin(0)) & flips, -found, found)

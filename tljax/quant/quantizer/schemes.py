@@ -55,6 +55,14 @@ class GridScheme:
     def points(self) -> np.ndarray:
         return grid(self.name) / np.float32(self.divisor)
 
+    @functools.cached_property
+    def halves(self) -> tuple[np.ndarray, np.ndarray]:
+        """The distinct halves of the points, and the two that each point is made of."""
+        patterns, pairs = np.unique(
+            self.points.reshape(2 * len(self.points), -1), axis=0, return_inverse=True
+        )
+        return patterns, pairs.reshape(-1, 2).astype(np.float32)
+
     def codes(self, levels: np.ndarray) -> np.ndarray:
         return (levels * self.divisor).astype(np.int8)
 

@@ -99,20 +99,20 @@ def _of_embedding(run: Layerwise, g: np.ndarray) -> Slopes:
     g = g.reshape(len(g), -1, run.config.width).sum(1)  # A wider stream starts as copies of the row.
     g = g[run.real] * np.float32(run.config.embedding_scale)
     sizes = np.einsum("tk,tk->t", g, g)
-    by_row = np.bincount(run.batches.ravel()[run.real], sizes, run.config.vocab_size)
+    by_row = np.bincount(run.ids[run.real], sizes, run.config.vocab_size)
     return Slopes(sizes, by_row[None], None, None)
 
 
 def _through_head(run: Layerwise, flows: list[Flow]) -> tuple[list[Flow], Slopes]:
     keys = jax.random.split(jax.random.key(0), len(flows))
     # What follows from the first token alone is of no use, and can hang on two huge numbers that cancel.
-    scored = (run.batches >= 0) & (np.arange(run.batches.shape[-1]) > 0)
+    scored = [(ids >= 0) & (np.arange(ids.shape[-1]) > 0) for ids in run.batches]
     found = [
         jax.block_until_ready(_head_backward(run.model, flow.x, own, key))
         for flow, own, key in zip(flows, scored, keys, strict=True)
     ]
     g, normed, by_row = zip(*found, strict=True)
-    slopes = Slopes(scored.ravel().astype(np.float32), np.sum(by_row, 0)[None], by_token(normed), None)
+    slopes = Slopes(by_token(scored).astype(np.float32), np.sum(by_row, 0)[None], by_token(normed), None)
     return [Flow(own, [None] * run.config.layers) for own in g], slopes
 
 

@@ -51,9 +51,10 @@ class Journal:
             np.savez(stream, **arrays)  # type: ignore[arg-type]
 
     def once(self, entry: str, compute: Callable[[], Arrays]) -> dict[str, np.ndarray]:
-        if entry not in self:
-            self[entry] = compute()
-        return self[entry]
+        if entry in self:
+            return self[entry]
+        self[entry] = arrays = dict(compute())
+        return arrays
 
     def _path(self, entry: str) -> Path:
         return self.folder / f"{self.given(entry).digest.hex()[:32]}{_SUFFIX}"

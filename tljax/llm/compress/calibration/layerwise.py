@@ -1,7 +1,7 @@
 """A model file that runs on fixed tokens with one layer in memory."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -28,17 +28,18 @@ class Flow(NamedTuple):
 
 @dataclass
 class Layerwise:
-    """`batches` are ids [count, rows, length], with negative ones as padding on the right."""
+    """`batches` are ids [rows, length], with negative ones as padding on the right."""
 
     file: ModelFile
     config: Config
-    batches: np.ndarray
+    batches: Sequence[np.ndarray] | np.ndarray
     activations: str = "f32"
 
     def __post_init__(self) -> None:
         outer = {name: tensor for name, tensor in self.file.tensors.items() if not name.startswith("blk.")}
         self.model = read_model(replace(self.file, tensors=outer), self.config, self.activations)
-        self.real = self.batches.ravel() >= 0
+        self.ids = by_token(self.batches)
+        self.real = self.ids >= 0
         self._contexts = [embed_and_place(self.model, ids)[2] for ids in self.batches]
 
     def with_activations(self, activations: str) -> "Layerwise":
@@ -122,7 +123,7 @@ class Layerwise:
         return list(found.values())
 
 
-def by_token(batches: Iterable[Array]) -> np.ndarray:
+def by_token(batches: Iterable[Array | np.ndarray]) -> np.ndarray:
     """Arrays [rows, length, ...] as one [tokens, ...]."""
     return np.concatenate([np.asarray(batch).reshape(-1, *batch.shape[2:]) for batch in batches])
 

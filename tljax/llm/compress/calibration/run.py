@@ -94,14 +94,13 @@ class Calibration:
             return tokens.sampled(self._draft, tokenizer, config, request.count, advance)._asdict()
 
         if request.data is None:
-            journal = journal.given_model(file)
             self._tokens = tokens.Tokens(**journal.given(request.count).once("tokens", sampled))
         else:
             self._tokens = tokens.from_data(
                 request.data, request.columns, tokenizer, config, request.count, request.encoding
             )
-            journal = journal.given_model(file)
-        self._journal = journal.given(self._tokens.fitted)
+        self._openings = tokens.openings(self._tokens.fitted, tokenizer, config)
+        self._journal = journal.given(self._tokens.fitted, *self._openings)
 
     def costs(self, options: Mapping[str, Sequence[str]]) -> dict[str, dict[str, float]]:
         """An estimate of the KL that each of the types in `options` would add."""
@@ -123,7 +122,8 @@ class Calibration:
         wanted = {
             name: type for name, type in types.items() if not FORMATS[type].is_float and name not in copied
         }
-        run, journal = Layerwise(self._file, self._config, self._tokens.fitted), self._journal.given(wanted)
+        run = Layerwise(self._file, self._config, [*self._tokens.fitted, *self._openings])
+        journal = self._journal.given(wanted)
         fit_in_order(run, wanted, journal, self._by_layer("fitting"))
         return [
             replace(tensor, type=types[name], read=lambda name=name: journal[name][BYTES].ravel())  # type: ignore[misc]
@@ -193,4 +193,4 @@ def calibrating(
             bar.set_description_str(f"calibrating, {step}", refresh=False)
             bar.update(_SHARES[step] * share)
 
-        yield Calibration(file, config, request, spool, journal, report)
+        yield Calibration(file, config, request, spool, journal.given_model(file), report)

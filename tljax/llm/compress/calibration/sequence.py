@@ -10,9 +10,10 @@ import numpy as np
 from jax import Array
 
 from tljax import ops
+from tljax.llm.compress.calibration.heads import couplings
 from tljax.llm.compress.calibration.journal import Journal
 from tljax.llm.compress.calibration.layerwise import Flow, Layerwise, by_token, hook
-from tljax.llm.compress.calibration.objective import Evidence, couplings, fit
+from tljax.llm.compress.calibration.objective import Evidence, fit
 from tljax.llm.compress.writing import converted
 from tljax.llm.files import Tensor
 from tljax.llm.files.values import matrices_of, naming
@@ -32,7 +33,8 @@ _WRITERS = {
     **dict.fromkeys(("attn_output", "ssm_out", "shortconv.out_proj")),
     **dict.fromkeys(("ffn_down", "ffn_down_exps"), "attn_out"),
 }
-_LAST_MAPS = (*_WRITERS, "ffn_down_shexp")
+# Their inputs settle all before them in their part. The experts' are left out, as they go by the routing.
+_LAST_MAPS = {*_WRITERS, "ffn_down_shexp"} - {"ffn_down_exps"}
 _EMBEDDING = "token_embd.weight"
 # A tied head is the embedding too, where every direction of error counts alike.
 _TIED_DAMPING = 0.1
@@ -40,6 +42,8 @@ _LEAST_WEIGHT = 0.05
 _ATTENTION_INPUTS = ("attn_q", "attn_k", "attn_v", "attn_qkv")
 # A sink's stream has this many times the median squared size, and its input counts as so many usual ones.
 _SINK_SIZE, _SINK_WEIGHT = 16, 15
+# Of a text's only token on its way to becoming a sink. If it fails to, the whole text is lost.
+_OPENING_WEIGHT = 3
 
 
 def fit_in_order(
@@ -106,6 +110,9 @@ class _Layer:
     ) -> None:
         self._run, self._index, self._flows, self._original = rounded, index, flows, original
         self._block, self._weights = run.config.blocks[index], run.read(index)
+        sizes = _squared_sizes(original)
+        # A token that arrives with a huge stream is a sink: all later ones read its key and its value.
+        self._is_sink = run.real & (sizes > _SINK_SIZE * np.median(sizes[run.real]))
         self.stages = run.stages(index, self._weights, original[0])
         self.couplings = couplings(run, index, self._weights, original)
         sites = {"attn_out", "router", *(f"{stage[0]}.in" for stage in self.stages)}
@@ -129,9 +136,9 @@ class _Layer:
         x, original = seen[site], by_token([own.pop(site) for own in self._seen])
         x, original = (own.reshape(-1, own.shape[-1]) for own in (x, original))
         experts = seen.get(f"{stem}.experts")
-        weights = self._token_weights(stem, experts)
-        if stem in _ATTENTION_INPUTS and isinstance(self._block.mixer, Attention):
-            weights = self._with_sinks(weights, x)
+        weights = self._token_weights(stem, x)
+        if experts is not None:
+            weights = self._by_choice(weights, stem, experts)
         whole = Evidence(x, weights, original, self._missing(stem, seen))
         return lambda index: whole if experts is None else whole.of_expert(experts, index)
 
@@ -141,31 +148,36 @@ class _Layer:
         )
 
     def finish(self) -> tuple[list[Flow], list[Flow]]:
-        """Both models' batches after the layer."""
+        """Both models' batches after the layer. Each routes by itself, so later layers see that error."""
+        for given in self._given:
+            given.pop("router", None)
         return self._after, [
             self._run.step(self._index, self._weights, batch, flow, (), self._given[batch])[0]
             for batch, flow in enumerate(self._flows)
         ]
 
-    def _token_weights(self, stem: str, experts: np.ndarray | None) -> np.ndarray:
-        """By token, or by choice of an expert. Norms shrink the errors of a token whose stream is huge."""
-        sizes = _squared_sizes(self._after)
-        weights = self._run.real * np.clip(4 * np.median(sizes[self._run.real]) / sizes, _LEAST_WEIGHT, 1)
-        if experts is None:
-            return weights
+    def _token_weights(self, stem: str, x: np.ndarray) -> np.ndarray:
+        """Norms shrink the errors of a token whose stream is huge, but attention keeps reading a sink."""
+        real, sizes, batches = self._run.real, _squared_sizes(self._after), self._run.batches
+        weights = real * np.clip(4 * np.median(sizes[real]) / sizes, _LEAST_WEIGHT, 1)
+        if stem in _ATTENTION_INPUTS and isinstance(self._block.mixer, Attention):
+            inputs = np.einsum("tk,tk->t", x, x) + 1e-30
+            heavy = np.minimum(_SINK_WEIGHT * np.median(inputs[real]) / inputs, 1e4)
+            weights = np.where(self._is_sink, heavy, weights)
+        # The many openings are alike once they are sinks, and then count no more than the texts' own.
+        is_opening = by_token(np.full(ids.shape, ids.shape[1] == 1) for ids in batches)
+        share = sum(len(ids) for ids in batches if ids.shape[1] > 1) / max(is_opening.sum(), 1)
+        return np.where(
+            is_opening, np.where(self._is_sink, min(share, 1) * weights, _OPENING_WEIGHT), weights
+        )
+
+    def _by_choice(self, weights: np.ndarray, stem: str, experts: np.ndarray) -> np.ndarray:
         if not stem.endswith("_exps"):  # The stack has a matrix for each head.
             return weights.repeat(experts.size // len(weights))
         logits = np.take_along_axis(
             by_token(own["router"] for own in self._seen), experts.reshape(len(weights), -1), 1
         )
         return (weights[:, None] * np.square(ops.softmax(logits))).ravel()
-
-    def _with_sinks(self, weights: np.ndarray, x: np.ndarray) -> np.ndarray:
-        """A token that arrives with a huge stream is a sink: all later ones read its key and its value."""
-        real, inputs = self._run.real, np.einsum("tk,tk->t", x, x) + 1e-30
-        sizes = _squared_sizes(self._original)
-        is_sink = real & (sizes > _SINK_SIZE * np.median(sizes[real]))
-        return np.where(is_sink, np.minimum(_SINK_WEIGHT * np.median(inputs[real]) / inputs, 1e4), weights)
 
     def _missing(self, stem: str, seen: dict[str, np.ndarray]) -> np.ndarray | None:
         if stem not in _WRITERS or self._block.post_norms or isinstance(self._block, WiredBlock):

@@ -28,6 +28,7 @@ _MOST_HELD_OUT = 2048
 _CACHE_BYTES = 1 << 30
 _MOST_SEQUENCES = 48
 _GROUP = 256
+_OPENINGS_AT_ONCE, _MOST_OPENINGS, _TOKENS_AN_OPENING = 128, 512, 16
 # Generated openings. Left to itself, a model keeps to a few subjects, so these spread it over many.
 STARTS = (
     "The",
@@ -162,6 +163,21 @@ def sampled(
             advance(1 / (steps * rounds))
         texts += own
     return _split([np.array(ids) for ids in texts[:windows]], count)
+
+
+def openings(fitted: np.ndarray, tokenizer: Tokenizer, config: Config) -> list[np.ndarray]:
+    """Batches of texts that have one token, for a model whose texts may start with any.
+
+    The first token has to become the attention sink, and a few dozen texts show too few of them. Half are
+    from `fitted`, and half from the whole vocabulary.
+    """
+    batches = min(fitted.size // _TOKENS_AN_OPENING, _MOST_OPENINGS) // _OPENINGS_AT_ONCE
+    if tokenizer.encode("") or not batches:
+        return []
+    random, half = np.random.default_rng(0), batches * _OPENINGS_AT_ONCE // 2
+    pools = np.unique(fitted[fitted >= 0]), np.arange(config.vocab_size)
+    ids = np.concatenate([np.resize(random.permutation(pool), half) for pool in pools])
+    return list(ids.astype(fitted.dtype).reshape(batches, -1, 1))
 
 
 @jax.jit
