@@ -1,11 +1,13 @@
 """Calibrated files beside llama-quantize's with an importance matrix from the same tokens.
 
-`python -m benchmarks.calibration 135M` runs one of the parts: 135M, dates, granite, 1.7B, granite-grids or
-1.7B-grids.
+`python -m benchmarks.calibration 135M` runs one of the parts: 135M, scaling, dates, granite, 1.7B,
+granite-grids or 1.7B-grids.
 """
 
+import json
 import multiprocessing
 import re
+import subprocess
 import sys
 import tempfile
 import time
@@ -27,7 +29,7 @@ DATE_COLUMNS = {"prompt": "Written", "completion": "ISO"}
 
 
 def run(parts: tuple[str, ...] = ()) -> Iterator[Row]:
-    jobs = {"135M": _small, "dates": _dates, "granite": _granite, "1.7B": _large}
+    jobs = {"135M": _small, "scaling": _scaling, "dates": _dates, "granite": _granite, "1.7B": _large}
     jobs |= {"granite-grids": _granite_grids, "1.7B-grids": _large_grids}
     for part in parts or jobs:
         with tempfile.TemporaryDirectory() as folder:
@@ -147,6 +149,26 @@ def _small(folder: Path) -> Iterator[Row]:
         yield Row(
             f"KL on {kind} by compare", "", kl, "llama-perplexity", contest.kl(mixed, text), "0.95 to 1.05"
         )
+
+
+def _scaling(folder: Path) -> Iterator[Row]:
+    """On 2,048 tokens of data: ten times the records, and another process that keeps one core busy."""
+    source, lines = peers.model_file("135M", "F16"), texts()["news"].read_text().split(". ")
+
+    def timed(records: int) -> float:
+        data = folder / "data.jsonl"
+        data.write_text("".join(json.dumps({"text": lines[i % len(lines)]}) + "\n" for i in range(records)))
+        command = "quantize", source, folder / "out.gguf", "--calibrate", data, "--calibration-tokens", 2048
+        return seconds(lambda: peers.run(sys.executable, "-m", "tljax", *command))
+
+    timed(10_000)  # It fills the cache of compiled programs.
+    usual = timed(10_000)
+    yield Row("Calibrate 135M from 100,000 records", "s", timed(100_000), "from 10,000", usual, "<= 1.5")
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
+        try:
+            yield Row("Calibrate 135M beside a busy process", "s", timed(10_000), "alone", usual, "<= 2")
+        finally:
+            other.kill()
 
 
 def _granite(folder: Path) -> Iterator[Row]:

@@ -8,10 +8,11 @@
 namespace tljax::rounding {
 
 constexpr int kSigns = 8, kScales = 16, kMostHalves = 81, kMostPoints = 4096;
-// Points of like norms rank alike under every scale, so only the best of each such band is tried under all.
+// Halves of like norms rank alike under every scale, so only the best of each such band is tried under all.
 constexpr int kBands = 16;
 
-struct Grid {
+// A grid, as pairs of halves.
+struct Halves {
   const float* patterns;  // [halves, length / 2]
   int64_t halves;
   const float* pairs;  // [count, 2], each point's halves
@@ -39,11 +40,11 @@ struct Run {
   static constexpr int kHalf = kLength / 2;
   using Tables = Floats[2][kMostHalves];
 
-  const Grid* grid;
+  const Halves* grid;
   Point* points;  // by rising norm
   float norms[2][kMostHalves];
 
-  void prepare(const Grid& own, const float* weights, Point* room) {
+  void prepare(const Halves& own, const float* weights, Point* room) {
     grid = &own, points = room;
     float most = 0;
     for (int side = 0; side < 2; ++side) {
@@ -158,7 +159,7 @@ INLINE void negate_least(Floats* values, const Floats* keys, Ints where) {
 template <int kLength>
 class GridGroup {
  public:
-  GridGroup(const Grid& grid, const float* factor, int64_t size) : grid_(grid), factor_(factor), size_(size) {
+  GridGroup(const Halves& grid, const float* factor, int64_t size) : grid_(grid), factor_(factor), size_(size) {
     for (int64_t j = 0; j < size; ++j) {
       weights_[j] = 0;
       for (int64_t i = j; i < (j / kSigns + 1) * kSigns; ++i) weights_[j] += factor[i * size + j] * factor[i * size + j];
@@ -224,7 +225,7 @@ class GridGroup {
     UNROLLED for (int i = 0; i < kSigns; ++i) levels[i] = x[i] < 0 ? -levels[i] : levels[i];
   }
 
-  const Grid& grid_;
+  const Halves& grid_;
   const float* factor_;
   int64_t size_;
   float weights_[kLargestGroup];
@@ -234,7 +235,7 @@ class GridGroup {
 
 template <int kLength>
 void best_points(const float* x, int64_t size, int64_t rows, const float* factor, const float* unit, const float* likely,
-                 const Grid& grid, float* scales, float* found) {
+                 const Halves& grid, float* scales, float* found) {
   const GridGroup<kLength> group(grid, factor, size);
   for (Lanes lanes{0, rows}; lanes.first < rows; lanes.first += kLanes) {
     Floats own[kLargestGroup], levels[kLargestGroup];
@@ -258,7 +259,7 @@ extern "C" bool tljax_best_points(const float* x, int64_t size, int64_t rows, co
   using namespace tljax::rounding;
   if ((half_length != 2 && half_length != 4) || size % kSigns || size > kLargestGroup || halves > kMostHalves) return false;
   if (count < 1 || count % (4 * kBands) || size / (2 * half_length) * count > kMostPoints) return false;
-  const Grid grid{patterns, halves, pairs, count, has_parity != 0};
+  const Halves grid{patterns, halves, pairs, count, has_parity != 0};
   (half_length == 2 ? best_points<4> : best_points<8>)(x, size, rows, factor, unit, likely, grid, scales, found);
   return true;
 }
