@@ -8,7 +8,7 @@
 namespace tljax::rounding {
 
 constexpr int kSigns = 8, kScales = 16, kMostHalves = 81, kMostPoints = 4096;
-// Halves of like norms rank alike under every scale, so only the best of each such band is tried under all.
+// Points of like norms rank alike under every scale, so only the best of each such band is tried under all.
 constexpr int kBands = 16;
 
 // A grid, as pairs of halves.
