@@ -1,7 +1,7 @@
 """Rounding to the grid formats, in which a run of 4 or 8 weights is one point of a grid, with signs.
 
 Arrays are [position in group, row], and the errors of a run are fed to the later ones, as in QuIP#'s
-BlockLDLQ (Tseng et al., 2024). The NumPy form tries every point under every scale.
+BlockLDLQ (Tseng et al., 2024). The NumPy form searches as the native one does.
 """
 
 from collections.abc import Iterator
@@ -16,6 +16,8 @@ from tljax.quant.quantizer.trials import GroupCost, Rounded, Units
 
 _LARGEST_MULTIPLIER = 31  # They are the odd numbers.
 _LEAST_HALF = 2.0**-24
+# Points of like norms rank alike under every scale, so only the best of each band is tried under all.
+_BANDS, _BINS = 16, 512
 _ROWS = 256  # whose costs for all points stay in cache, without the native library
 
 
@@ -62,15 +64,42 @@ def _spans(factor: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
 
 
 def _best_scale(x: np.ndarray, factor: np.ndarray, unit: np.ndarray, scheme: GridScheme) -> np.ndarray:
+    """An odd sign is put right where the pull is least."""
     scales = np.arange(1, _LARGEST_MULTIPLIER + 1, 2, dtype=np.float32)[:, None] * unit
-    costs = [
-        sum(
-            weights @ np.square(x[span] - scale * _nearest(x[span], weights, scale, scheme))
-            for span, weights in _spans(factor)
-        )
-        for scale in scales
-    ]
-    return np.take_along_axis(scales, np.argmin(costs, 0)[None], 0)[0]
+    likely, totals = np.minimum(_likely_scales(x, scheme), scales[-1]), np.zeros_like(scales)
+    for span, weights in _spans(factor):
+        pulls, is_odd = 2 * weights[:, None] * np.abs(x[span]), _is_odd(x[span], scheme)
+        pulls[pulls.argmin(0), np.arange(len(unit))] *= np.where(is_odd, -1, 1)
+        for run in _runs(scheme):
+            norms, costs = _best_of_bands(scheme, weights[run], pulls[run], likely)
+            totals += ((scales - likely)[..., None] * norms + costs).min(-1)
+    return np.take_along_axis(scales, (totals * scales).argmin(0)[None], 0)[0]
+
+
+def _best_of_bands(
+    scheme: GridScheme, weights: np.ndarray, pulls: np.ndarray, scale: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The norms and the costs [row, band] of the best points."""
+    norms, most = np.square(scheme.points) @ weights, np.square(scheme.halves[0]) @ weights.reshape(2, -1).T
+    order = np.argsort(np.floor(norms * ((_BINS - 1) / (2 * most.max()))), kind="stable")
+    points, norms, found = scheme.points[order], norms[order].reshape(_BANDS, -1), []
+    for rows in _few_rows(len(scale)):
+        costs = scale[rows, None, None] * norms - (pulls[:, rows].T @ points.T).reshape(-1, *norms.shape)
+        found.append((norms[np.arange(_BANDS), costs.argmin(-1)], costs.min(-1)))
+    return np.vstack([norms for norms, _ in found]), np.vstack([costs for _, costs in found])
+
+
+def _runs(scheme: GridScheme) -> list[slice]:
+    length = scheme.points.shape[1]
+    return [slice(first, first + length) for first in range(0, SIGNS, length)]
+
+
+def _few_rows(count: int) -> list[slice]:
+    return [slice(first, first + _ROWS) for first in range(0, count, _ROWS)]
+
+
+def _is_odd(x: np.ndarray, scheme: GridScheme) -> np.ndarray:
+    return np.logical_xor.reduce(x < 0) & scheme.has_parity
 
 
 def _best_points(x: np.ndarray, factor: np.ndarray, scale: np.ndarray, scheme: GridScheme) -> np.ndarray:
@@ -84,9 +113,8 @@ def _best_points(x: np.ndarray, factor: np.ndarray, scale: np.ndarray, scheme: G
 
 def _nearest(x: np.ndarray, weights: np.ndarray, scale: np.ndarray, scheme: GridScheme) -> np.ndarray:
     """The signed points for eight weights. Any one run may be the one that makes the signs even."""
-    length, pulls = scheme.points.shape[1], 2 * weights[:, None] * np.abs(x)
-    runs = [slice(first, first + length) for first in range(0, SIGNS, length)]
-    is_odd, ways = np.logical_xor.reduce(x < 0) & scheme.has_parity, []
+    runs, pulls = _runs(scheme), 2 * weights[:, None] * np.abs(x)
+    is_odd, ways = _is_odd(x, scheme), []
     for odd in runs if scheme.has_parity else runs[:1]:
         found = [
             _best_point(scheme.points, weights[run], pulls[run], is_odd & (run is odd), scale) for run in runs
@@ -100,7 +128,7 @@ def _best_point(
 ) -> np.ndarray:
     """The one with the least `scale * norm - point @ pulls`. `flips` negate the term that counts least."""
     found, norms = np.empty_like(pulls), np.square(points) @ weights
-    for rows in (slice(first, first + _ROWS) for first in range(0, len(flips), _ROWS)):
+    for rows in _few_rows(len(flips)):
         terms = pulls[:, rows, None] * points.T[:, None]
         agreement = terms.sum(0) - 2 * flips[rows, None] * terms.min(0)
         found[:, rows] = points[(scale[rows, None] * norms - agreement).argmin(1)].T

@@ -34,12 +34,15 @@ class GroupCost:
     """The cost |factor @ error|² of a group's errors, for a lower triangular factor."""
 
     def __init__(self, factor: np.ndarray) -> None:
-        self.factor, diagonal = factor, factor.diagonal()
-        self.weights = np.square(diagonal)
-        # Row j gives where column j should be, from the misses before it and its own value.
-        self.carry = None
-        if np.count_nonzero(factor) > len(factor):
-            self.carry = 2 * np.eye(len(factor), dtype=np.float32) - np.linalg.inv(factor / diagonal[:, None])
+        self.factor, self.weights = factor, np.square(factor.diagonal())
+
+    @functools.cached_property
+    def carry(self) -> np.ndarray | None:
+        """Row j gives where column j should be, from the misses before it and its own value."""
+        factor = self.factor
+        if np.count_nonzero(factor) <= len(factor):
+            return None
+        return 2 * np.eye(len(factor), dtype=np.float32) - np.linalg.inv(factor / factor.diagonal()[:, None])
 
 
 def round_group(x: np.ndarray, cost: GroupCost, scheme: Scheme, units: Units | None) -> Rounded:
