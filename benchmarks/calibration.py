@@ -20,7 +20,6 @@ from benchmarks.closeness import CONTEXT, llama_kl, texts
 from benchmarks.timing import Row, seconds
 from tljax import llm
 from tljax.llm.compress.calibration import tokens
-from tljax.llm.compress.calibration.run import TOKENS
 
 PEER = "llama-quantize with an importance matrix"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -64,7 +63,7 @@ class Contest:
         )
         command = peers.program("llama-imatrix"), "-m", self.source, "-f", text, "-o", self.imatrix, *options
         theirs = seconds(lambda: (peers.run(*command), self.peer(mix).name))
-        what = f"{self.name} {mix} on {TOKENS:,} tokens"
+        what = f"{self.name} {mix} on {windows.size:,} tokens"
         yield Row(f"Calibrate {what}", "s", took, "llama-imatrix and llama-quantize", theirs, "<= 3")
         yield Row(f"Busy cores, {what}", "", busy, "all", peers.THREADS, ">= 0.85")
         yield Row(f"Peak memory, {what}", "GB", peak, "the limit", 6, "<= 1")

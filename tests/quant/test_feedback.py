@@ -1,6 +1,7 @@
 """Rounding for a matrix's outputs. The gguf package decodes what is written."""
 
 import gguf
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -8,7 +9,7 @@ from tljax.llm.compress.calibration import objective
 from tljax.llm.compress.calibration.objective import Evidence, hessian_of
 from tljax.quant.quantizer import encode
 from tljax.quant.quantizer.feedback import Fitter
-from tljax.quant.quantizer.schemes import SCHEMES, GridScheme
+from tljax.quant.quantizer.schemes import SCHEMES
 
 K = 512
 RANDOM = np.random.default_rng(0)
@@ -62,8 +63,8 @@ def test_numpy_rounds_as_well_as_the_native_library(type, monkeypatch):
     assert np.mean(fitter.cost(decoded(own, type) - W[:11])) == pytest.approx(
         np.mean(fitter.cost(decoded(native, type) - W[:11])), rel=0.05
     )
-    # A tie that falls the other way changes the rest of its row. The native search for a grid is pruned.
-    assert isinstance(SCHEMES[type], GridScheme) or (own == native).all(1).sum() >= 8
+    # A tie that falls the other way changes the rest of its row.
+    assert (own == native).all(1).sum() >= 8
 
 
 def test_weights_that_were_trained_for_a_format_are_not_moved():
@@ -80,23 +81,30 @@ def test_solving_and_costs_agree_with_numpy():
     np.testing.assert_allclose(fitter.cost(W), costs, rtol=1e-3)
 
 
-@pytest.mark.parametrize("rows", [24, 300])  # The two ways to sum the drift.
-def test_a_matrix_makes_up_for_an_error_in_its_inputs(rows):
-    w = np.resize(W, (rows, K))
-    data = fit(w, "Q8_0", evidence(0.9 * FITTED, original=FITTED))
-    missed = [np.linalg.norm(0.9 * UNSEEN @ own.T - UNSEEN @ w.T) for own in (decoded(data, "Q8_0"), w)]
+@pytest.mark.parametrize("aim", [{"original": FITTED}, {"outputs": FITTED @ W.T}])
+def test_a_matrix_makes_up_for_an_error_in_its_inputs(aim):
+    data = fit(W, "Q8_0", evidence(0.9 * FITTED, **aim))
+    missed = [np.linalg.norm(0.9 * UNSEEN @ own.T - UNSEEN @ W.T) for own in (decoded(data, "Q8_0"), W)]
     assert missed[0] < 0.5 * missed[1]
 
 
+def test_outputs_in_half_precision_cost_the_finest_format_nothing():
+    x, outputs = (own.astype(jnp.bfloat16) for own in (FITTED, FITTED @ W.T))
+    errors = [
+        output_error(fit(W, "Q8_0", own), "Q8_0") for own in (evidence(x, outputs=outputs), evidence(FITTED))
+    ]
+    assert errors[0] < 1.1 * errors[1]
+
+
 def test_a_matrix_adds_what_the_residual_stream_lacks():
-    data = fit(W, "Q8_0", evidence(FITTED, original=FITTED, missing=0.1 * FITTED @ W.T))
+    data = fit(W, "Q8_0", evidence(FITTED, outputs=1.1 * FITTED @ W.T))
     assert output_error(data, "Q8_0", w=1.1 * W) < 0.25 * output_error(encode(W, "Q8_0"), "Q8_0", w=1.1 * W)
 
 
 def test_an_expert_adds_what_its_own_tokens_lack():
     experts = np.random.default_rng(0).permuted(np.tile([0, 1], (len(FITTED), 1)), axis=1)
     x = np.where(experts[..., None] == 1, FITTED[:, None], FITTED[::-1, None]).reshape(-1, K)
-    stack = evidence(x, original=x, missing=0.1 * FITTED @ W.T)
+    stack = evidence(x, outputs=np.where(experts.reshape(-1, 1) == 1, 1.1, 0.9) * x @ W.T)
     data = fit(W, "Q8_0", stack.of_expert(experts, 1))
     assert output_error(data, "Q8_0", w=1.1 * W) < 0.25 * output_error(encode(W, "Q8_0"), "Q8_0", w=1.1 * W)
 

@@ -15,7 +15,6 @@ import jax
 import tljax
 from tljax.cli.cluster import add_device_options, join_cluster
 from tljax.llm import Model, Tokenizer
-from tljax.llm.compress.calibration.run import TOKENS
 from tljax.llm.devices import decoding_mesh, described, make_mesh, parse_mesh
 from tljax.llm.files import ModelFile, open_model
 from tljax.llm.files.adapter import read_adapter
@@ -122,9 +121,8 @@ def add_calibration_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--calibration-tokens",
         type=int,
-        default=TOKENS,
         metavar="N",
-        help="the most tokens to fit on (%(default)s)",
+        help="the most tokens to fit on (8,192, or 16,384 to 32,768 below 4.25 bits a weight)",
     )
     _add_columns(parser)
     add_encoding(parser)

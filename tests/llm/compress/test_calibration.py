@@ -1,4 +1,5 @@
 import struct
+from dataclasses import replace
 
 import gguf
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from tljax.llm.compress.calibration import heads, tokens
 from tljax.llm.compress.calibration.costs import Slopes, squared_gradients, type_costs
 from tljax.llm.compress.calibration.journal import Journal
 from tljax.llm.compress.calibration.layerwise import Layerwise, hook
+from tljax.llm.compress.calibration.run import Request
 from tljax.llm.compress.calibration.sequence import BYTES, fit_in_order
 from tljax.llm.compress.importance import read_imatrix
 from tljax.llm.compress.sizing import parse_size
@@ -233,6 +235,22 @@ def test_size_gives_bits_to_the_matrix_that_matters(folder, tmp_path, out):
     size = (folder / "plain.gguf").stat().st_size + 8000
     llm.quantize_file(tmp_path / "source.gguf", out, size=size, calibrate=folder / "text.txt")
     assert types_in(out)["blk.0.ffn_down.weight"] == "IQ4_NL" != types_in(out)["blk.1.ffn_down.weight"]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "bits", "given", "count"),
+    [
+        (1024, 3, None, 16384),
+        (6144, 3, None, 24576),
+        (16384, 3, None, 32768),
+        (16384, 4.5, None, None),
+        (16384, 3, 99, 99),
+    ],
+)
+def test_a_wide_model_at_few_bits_gets_more_tokens(source, inputs, bits, given, count):
+    name, file = "blk.0.ffn_down.weight", open_model(source)
+    file = replace(file, tensors={name: replace(file.tensors[name], shape=(64, inputs))})
+    assert Request(None, given, None).to_fit(file, int(64 * inputs * bits / 8)).count == count
 
 
 def test_sizes():

@@ -18,8 +18,8 @@ import os, signal, sys
 from tljax import llm
 from tljax.llm.compress.calibration import sequence
 
-use = sequence._Layer.use
-sequence._Layer.use = lambda layer, tensor: (
+use = sequence.Layer.use
+sequence.Layer.use = lambda layer, tensor: (
     os.kill(os.getpid(), signal.SIGKILL) if tensor.name == "blk.3.ffn_up.weight" else use(layer, tensor)
 )
 llm.quantize_file(*sys.argv[1:], "Q4_0", calibrate=True, calibration_tokens=256)
@@ -27,7 +27,7 @@ llm.quantize_file(*sys.argv[1:], "Q4_0", calibrate=True, calibration_tokens=256)
 
 
 def watch_layers(monkeypatch, stop_at=None):
-    started, start = [], sequence._Layer.__init__
+    started, start = [], sequence.Layer.__init__
 
     def watched(layer, run, rounded, index, *flows):
         if index == stop_at and index not in started:
@@ -36,7 +36,7 @@ def watch_layers(monkeypatch, stop_at=None):
         started.append(index)
         start(layer, run, rounded, index, *flows)
 
-    monkeypatch.setattr(sequence._Layer, "__init__", watched)
+    monkeypatch.setattr(sequence.Layer, "__init__", watched)
     return started
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tljax.llm.compress import mixes
-from tljax.llm.compress.calibration.run import TOKENS, calibrating, requested
+from tljax.llm.compress.calibration.run import calibrating, requested
 from tljax.llm.compress.quantize import warn_of_yarn_betas
 from tljax.llm.compress.writing import write_model
 from tljax.llm.data.fields import Columns
@@ -81,7 +81,7 @@ def merge(
     progress: bool = False,
     *,
     calibrate: bool | Source = False,
-    calibration_tokens: int = TOKENS,
+    calibration_tokens: int | None = None,
     columns: Columns | None = None,
     encoding: str | None = None,
 ) -> Merged:
@@ -136,6 +136,7 @@ def merge(
         copied = [name for name, t in file.tensors.items() if types[name] == t.type and name not in changed]
         # The base cannot read tokens that the adapter added.
         before = base if read_config(base).vocab_size == config.vocab_size else file
+        request = request.to_fit(file, mixes.size_in(file, types))
         with calibrating(tuned, config, request, out, progress) as calibration:
             write_model(out, file, file_type, calibration.fit(types, copied))
             comparison, (wanted, stored, untuned) = calibration.check(open_model(out), before)

@@ -217,6 +217,11 @@ def kept_types(file: ModelFile) -> dict[str, str]:
     return {name: tensor.type for name, tensor in file.tensors.items() if tensor.type == "MXFP4"}
 
 
+def size_in(file: ModelFile, types: Mapping[str, str]) -> int:
+    """The bytes of the tensors in these types."""
+    return sum(replace(tensor, type=types[name]).nbytes for name, tensor in file.tensors.items())
+
+
 def file_type_of(file: ModelFile, types: Mapping[str, str]) -> int:
     """The model's own if no type changes, and otherwise that of the mix named after the commonest."""
     if "general.file_type" in file.metadata and all(

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tljax.llm.compress import mixes
-from tljax.llm.compress.calibration.run import TOKENS, calibrating, is_given, requested
+from tljax.llm.compress.calibration.run import calibrating, is_given, requested
 from tljax.llm.compress.importance import importances, weighted
 from tljax.llm.compress.sizing import Budget, parse_size
 from tljax.llm.compress.writing import converted, write_model
@@ -30,7 +30,7 @@ def quantize_file(
     progress: bool = False,
     *,
     calibrate: bool | Source = False,
-    calibration_tokens: int = TOKENS,
+    calibration_tokens: int | None = None,
     columns: Columns | None = None,
     encoding: str | None = None,
     imatrix: str | os.PathLike[str] | None = None,
@@ -45,8 +45,10 @@ def quantize_file(
     Args:
         calibrate: fit the weights to the model's outputs, on text that it writes itself for True, or on data
             that `data.read` takes, with its `columns` and `encoding`.
-            At most `calibration_tokens` are used. The mixes below IQ3_S, except Q2_K, do so unless they
-            have an `imatrix`. After a kill, the same call goes on from the last finished layer.
+            The mixes below IQ3_S, except Q2_K, do so unless they have an `imatrix`. After a kill, the same
+            call goes on from the last finished layer.
+        calibration_tokens: the most tokens to fit on. The default is 8,192. Below 4.25 bits a weight it is
+            16,384 to 32,768, and the rows' scales are distilled on half of them.
         imatrix: an importance matrix from llama-imatrix, which is faster than calibrating and less close.
         size: in place of `type`, the most bytes or a text such as "80MB". It calibrates, unless there is an
             `imatrix`.
@@ -90,6 +92,8 @@ def quantize_file(
     if request is None:
         write_rounded(types, mix.file_type, progress)
         return None
+    if imatrix is None:
+        request = request.to_fit(file, mixes.size_in(file, types) if size is None else parse_size(size))
     with calibrating(file, config, request, out, progress, with_costs=bool(budget)) as calibration:
         types = budget.spend(calibration.costs(budget.options)) if budget else types
         file_type = mixes.file_type_of(file, types) if budget else mix.file_type

@@ -49,7 +49,7 @@ class GridScheme:
     has_parity: bool  # An even number of each eight weights is negative.
     reach: float  # where a block's largest weight lies at its largest scale, as a share of the top level
 
-    run, has_exponent = SIGNS, False
+    run, has_exponent, has_offset = SIGNS, False, False
 
     @functools.cached_property
     def points(self) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The quantizer's threads, which sleep while they wait. BLAS's own spin, and crawl on a busy machine."""
 
+import functools
 import itertools
 import os
 import threading
@@ -51,14 +52,19 @@ def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return out
 
 
-def gram(x: np.ndarray) -> np.ndarray:
-    """`x.T @ x`, of which only one triangle is computed."""
-    out = np.empty((x.shape[1],) * 2, x.dtype)
+def gram(pieces: Iterable[np.ndarray], k: int) -> np.ndarray:
+    """`x.T @ x` for the float32 x [rows, k] that `pieces` make up. Only one triangle is computed."""
+    out = np.zeros((k, k), np.float32)
+    squares = list(itertools.combinations_with_replacement(shares(k, 128, 1024), 2))
 
-    def fill(pair: tuple[slice, slice]) -> None:
+    def add(x: np.ndarray, square: tuple[slice, slice]) -> None:
         with np.errstate(all="ignore"):
-            out[pair] = x[:, pair[0]].T @ x[:, pair[1]]
-        out[pair[::-1]] = out[pair].T
+            out[square] += x[:, square[0]].T @ x[:, square[1]]
 
-    each(fill, itertools.combinations_with_replacement(shares(x.shape[1], 128, 1024), 2))
+    def mirror(square: tuple[slice, slice]) -> None:
+        out[square[::-1]] = out[square].T
+
+    for piece in pieces:
+        each(functools.partial(add, piece), squares)
+    each(mirror, [square for square in squares if square[0] != square[1]])
     return out

@@ -199,6 +199,6 @@ def _column_weights(slopes: Slopes, matrix: int, k: int) -> np.ndarray:
     by_token = np.nan_to_num(slopes.by_token.astype(np.float64), posinf=0)
     evidence = Evidence(slopes.x, by_token)
     evidence = evidence if slopes.experts is None else evidence.of_expert(slopes.experts, matrix)
-    squares = sum(evidence.weights[part] @ np.square(slopes.x[own]) for part, own, _ in evidence.pieces())
+    squares = sum(np.square(x, dtype=np.float64).sum(0) for x in evidence.pieces(slopes.x))
     hessian = hessian_of(evidence._replace(weights=(evidence.weights > 0).astype(np.float32)))
     return squares / (evidence.weights.sum() or 1) * conditional_weights(hessian) / hessian.diagonal()

@@ -36,8 +36,7 @@ def couplings(run: Layerwise, layer: int, weights: Weights, flows: Sequence[Flow
     wanted = ["attn_q"] if mixer.is_source else ["attn_q", "attn_k", "attn_qkv"]
     sites = {f"blk.{layer}.{stem}.weight": f"{stem}.out" for stem in wanted if f"{stem}.weight" in weights}
     found = []
-    texts = [batch for batch, ids in enumerate(run.batches) if ids.shape[1] > 1]
-    for batch in texts[:: max(run.ids.size // _PROBED_TOKENS, 1)]:
+    for batch in run.texts[:: max(run.ids.size // _PROBED_TOKENS, 1)]:
         probe = np.random.default_rng(batch).standard_normal(flows[batch].x.shape, np.float32)
         probe[run.batches[batch] < 0] = 0
         ctx = run.context(layer, weights, batch, [*sites.values(), "attn_out"])

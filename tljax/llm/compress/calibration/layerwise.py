@@ -40,6 +40,9 @@ class Layerwise:
         self.model = read_model(replace(self.file, tensors=outer), self.config, self.activations)
         self.ids = by_token(self.batches)
         self.real = self.ids >= 0
+        # A text of one token shows only how that token becomes the attention sink.
+        self.texts = [batch for batch, ids in enumerate(self.batches) if ids.shape[1] > 1]
+        self.is_opening = by_token(np.full(ids.shape, ids.shape[1] == 1) for ids in self.batches)
         self._contexts = [embed_and_place(self.model, ids)[2] for ids in self.batches]
 
     def with_activations(self, activations: str) -> "Layerwise":
@@ -128,7 +131,7 @@ def by_token(batches: Iterable[Array | np.ndarray]) -> np.ndarray:
     return np.concatenate([np.asarray(batch).reshape(-1, *batch.shape[2:]) for batch in batches])
 
 
-def hook(site: str, function: Any, value: Array) -> tuple[Hook]:
+def hook(site: str, function: Any, value: Any) -> tuple[Hook]:
     """The chain that applies `function(value, activation)` at a site. A new value compiles nothing."""
     return (Hook(jax.tree_util.Partial(function, value), site),)
 

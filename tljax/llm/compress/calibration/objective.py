@@ -28,42 +28,38 @@ Correction = Callable[[np.ndarray, slice], np.ndarray]
 
 
 class Evidence(NamedTuple):
-    """A matrix's inputs [tokens, k] in the model so far and in the original, and each token's weight."""
+    """A matrix's inputs [tokens, k] in the model so far, and each token's weight.
+
+    With the `original` inputs or the `outputs` [tokens, n] to aim at, it also makes up for earlier errors.
+    These three arrays may be in half precision.
+    """
 
     x: np.ndarray
     weights: np.ndarray
     original: np.ndarray | None = None
-    # [tokens, n], what the residual stream lacks where the matrix adds to it
-    missing: np.ndarray | None = None
-    tokens: np.ndarray | None = None  # the rows of `x` and `original` that it meets, if not all
+    outputs: np.ndarray | None = None
+    tokens: np.ndarray | None = None  # the rows of those arrays that it meets, if not all
 
     def of_expert(self, experts: np.ndarray, expert: int) -> "Evidence":
         """From that of a stack, whose `weights` are by choice and whose inputs are by choice or by token."""
         choices = np.flatnonzero(experts.ravel() == expert)
-        # The shares of a token's experts sum to one, so each has to add all that is missing.
-        missing = (
-            None if self.missing is None else self.missing[choices // (experts.size // len(self.missing))]
-        )
-        tokens = choices // (experts.size // len(self.x))
-        return self._replace(weights=self.weights[choices], missing=missing, tokens=tokens)
+        return self._replace(weights=self.weights[choices], tokens=choices // (experts.size // len(self.x)))
 
-    def pieces(self) -> Iterator[tuple[slice, np.ndarray | slice, np.ndarray]]:
+    def pieces(self, values: np.ndarray) -> Iterator[np.ndarray]:
+        """Its rows of one of its arrays, each times the root of its weight."""
         for first in range(0, len(self.weights), _TOKENS_AT_ONCE):
             part = slice(first, first + _TOKENS_AT_ONCE)
-            roots = np.sqrt(self.weights[part, None]).astype(np.float32)  # Doubles would spread to products.
-            yield part, part if self.tokens is None else self.tokens[part], roots
+            piece = values[part if self.tokens is None else self.tokens[part]].astype(np.float32)
+            piece *= np.sqrt(self.weights[part, None]).astype(np.float32)
+            yield piece
 
 
 def hessian_of(evidence: Evidence, least_damping: float = 0.0) -> np.ndarray:
     """Positive definite, and nearer to a diagonal the fewer tokens there are."""
     k = evidence.x.shape[-1]
-    hessian, sizes = np.zeros((k, k), np.float32), [np.zeros(0)]
-    for _, tokens, roots in evidence.pieces():
-        x = evidence.x[tokens] * roots
-        with np.errstate(all="ignore"):
-            hessian += threads.gram(x)
-        sizes.append(np.minimum(roots[:, 0], 1) ** 2)  # a sink's weight makes the other tokens no scarcer
-    weights, diagonal = np.concatenate(sizes).astype(np.float64), hessian.diagonal().copy()
+    hessian = threads.gram(evidence.pieces(evidence.x), k)
+    weights = np.minimum(evidence.weights, 1, dtype=np.float64)  # A sink makes the other tokens no scarcer.
+    diagonal = hessian.diagonal().copy()
     if not 1e-30 < diagonal.mean() < np.inf:
         return np.eye(k, dtype=np.float32)
     tokens = weights.sum() ** 2 / np.square(weights).sum()
@@ -85,15 +81,15 @@ def fit(
     """For matrices with one input, the bytes [n, bytes a row] that best give the original's outputs."""
     hessian, couplings = hessian_of(evidence, least_damping), couplings or [None] * len(types)
     results = {i: encode(w, types[i]) for i, w in enumerate(matrices) if _is_kept_whole(w, types[i])}
-    correction = None
+    shared = None
     kinds = {i: (type, couplings[i] is not None) for i, type in enumerate(types) if i not in results}
     for type, is_coupled in dict.fromkeys(kinds.values()):
         try:
             fitter = Fitter(hessian, type)
         except np.linalg.LinAlgError:
-            fitter = Fitter(hessian.diagonal(), type)
+            fitter, correction = Fitter(hessian.diagonal(), type), None
         else:
-            correction = correction or _correction(evidence, fitter, sum(map(len, matrices)))
+            correction = shared = shared or _correction(evidence, hessian.diagonal(), fitter)
         chosen = [index for index, kind in kinds.items() if kind == (type, is_coupled)]
         alike = [matrices[index] for index in chosen]
         w = np.concatenate(alike) if alike[1:] else alike[0]
@@ -165,26 +161,21 @@ def _has_finite_units(data: np.ndarray, type: str) -> bool:
     return bool(np.isfinite(data.view(np.float16)[:, :: FORMATS[type].block_bytes // 2]).all())
 
 
-def _correction(evidence: Evidence, fitter: Fitter, n: int) -> Correction | None:
-    """By least squares, for the error that `n` rows' outputs have before any rounding."""
-    k, original, missing = evidence.x.shape[-1], evidence.original, evidence.missing
-    if original is None:
+def _correction(evidence: Evidence, diagonal: np.ndarray, fitter: Fitter) -> Correction | None:
+    """By least squares, for the error that the outputs have before rounding. `diagonal` is the Hessian's."""
+    wanted = evidence.original if evidence.outputs is None else evidence.outputs
+    if wanted is None:
         return None
-
-    def summed(errors: Callable[[np.ndarray, slice], np.ndarray], size: int) -> np.ndarray:
-        total = np.zeros((size, k), np.float32)
-        for part, tokens, roots in evidence.pieces():
-            x = evidence.x[tokens]
-            weighted = errors(original[tokens] - x, part)
-            weighted *= np.square(roots)
-            total += threads.product(weighted.T, x)
-        return total
-
-    if missing is None and k < 2 * n:
-        with np.errstate(all="ignore"):
-            drift = summed(lambda drift, _: drift, k)
-            solved = _by_rows(lambda rows: fitter.solve(drift[rows]), drift)
-        return lambda w, rows: w @ solved
-    return lambda w, rows: fitter.solve(
-        summed(lambda drift, part: drift @ w.T + (0 if missing is None else missing[part, rows]), len(w))
-    )
+    pull, damping = np.zeros((wanted.shape[1], len(diagonal)), np.float32), diagonal.copy()
+    with np.errstate(all="ignore"):
+        for x, y in zip(evidence.pieces(evidence.x), evidence.pieces(wanted), strict=True):
+            if evidence.outputs is None:
+                y -= x
+            else:
+                damping -= np.einsum("tk,tk->k", x, x)
+            pull += threads.product(y.T, x)
+        if evidence.outputs is None:
+            drift = _by_rows(lambda rows: fitter.solve(pull[rows]), pull)
+            return lambda w, rows: w @ drift
+    # The damping holds the weights where they are. Written so, their own outputs are never computed.
+    return lambda w, rows: fitter.solve(pull[rows] + w * damping) - w
