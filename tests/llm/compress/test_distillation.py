@@ -88,6 +88,16 @@ def test_wrong_scales_are_put_right_and_a_stopped_run_ends_the_same(tmp_path):
     assert len(shares) == 4 + len(IDS.reshape(-1, 32))  # No step was taken twice.
 
 
+def test_what_follows_from_the_first_token_counts_but_less(tmp_path):
+    """Left out, it drifted to a KL of 17 in SmolLM2-1.7B."""
+    model = llm.load(write_tiny_model(tmp_path / "source.gguf"))[0]
+    expected, got = np.random.default_rng(0).normal(0, 3, (2, 1, 2, model.config.width)).astype(np.float32)
+    p, q = (np.asarray(jax.nn.log_softmax(distillation.logits_of(model, own)))[0] for own in (expected, got))
+    first, second = (np.exp(p) * (p - q)).sum(-1)
+    found = distillation._mean_kl(model, model, expected, got, np.ones((1, 2), bool))
+    assert first > 0.5 and found == pytest.approx((np.log1p(first) + second) / 2, rel=1e-3)
+
+
 @pytest.mark.parametrize(
     ("count", "distils", "taken"),
     [(8192, True, 0), (9216, True, 0), (12288, True, 4096), (32768, True, 16384), (32768, False, 0)],

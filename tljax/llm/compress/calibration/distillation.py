@@ -118,10 +118,8 @@ def _factors(gains: Gains) -> dict[str, Array]:
 
 def _kl(gains: Gains, model: Model, reference: Model, ids: np.ndarray, targets: np.ndarray) -> Array:
     """It is not compiled as a whole, so that equal layers share a program."""
-    # What follows from the first token alone can hang on two huge numbers that cancel.
-    scored = (ids >= 0) & (np.arange(ids.shape[-1]) > 0)
     features = scaled_features(model, _factors(gains), ids)
-    return _mean_kl(without_layers(reference), without_layers(model), targets, features, scored)
+    return _mean_kl(without_layers(reference), without_layers(model), targets, features, ids >= 0)
 
 
 def scaled_features(model: Model, factors: Mapping[str, Array], ids: np.ndarray) -> Array:
@@ -156,6 +154,9 @@ def _layer(block: Block, ctx: Context, x: Array, state: Any) -> Any:
 
 
 @jax.jit
-def _mean_kl(reference: Model, model: Model, expected: Array, got: Array, scored: Array) -> Array:
+def _mean_kl(reference: Model, model: Model, expected: Array, got: Array, real: Array) -> Array:
     p, q = jax.nn.log_softmax(logits_of(reference, expected)), jax.nn.log_softmax(logits_of(model, got))
-    return jnp.where(scored, (jnp.exp(p) * (p - q)).sum(-1), 0).sum() / scored.sum()
+    kl = (jnp.exp(p) * (p - q)).sum(-1)
+    # What follows from the first token can hang on two huge numbers that cancel, and must not drown the rest.
+    kl = kl.at[:, 0].set(jnp.log1p(kl[:, 0]))
+    return jnp.where(real, kl, 0).sum() / real.sum()
