@@ -129,14 +129,11 @@ def scaled_features(model: Model, factors: Mapping[str, Array], ids: np.ndarray)
         hooks = {}
         for name in ctx.weights:
             if (own := factors.get(f"blk.{index}.{name}")) is not None:
-                site, bias = (
-                    name.replace(".weight", ".out"),
-                    ctx.weights.get(name.replace(".weight", ".bias")),
-                )
+                stem = name.removesuffix(".weight")
+                site, bias = f"{stem}.out", ctx.weights.get(f"{stem}.bias")
                 hooks[site] = hook(site, _before_bias, (own, bias))
-        layers[index] = replace(
-            ctx, hooks=hooks, counts=None
-        )  # Padding is computed, so texts share a program.
+        # Padding is computed, so that texts share a program.
+        layers[index] = replace(ctx, hooks=hooks, counts=None)
     return final_norm(model, run_layers(model.config.blocks, layers, x, [None] * len(layers), _layer)[0])
 
 
