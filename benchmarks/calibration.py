@@ -189,9 +189,9 @@ def _granite_grids(folder: Path) -> Iterator[Row]:
 
 def _large_grids(folder: Path) -> Iterator[Row]:
     contest = Contest("1.7B", peers.model_file("1.7B", "F16"), folder, chunks=8)
-    yield from contest.first("IQ3_XXS", "<= 0.7")
-    contest.calibrate(ours := folder / "ours.gguf", type="IQ2_M")
-    yield from contest.beside("IQ2_M, calibrated", ours, PEER, contest.peer("IQ2_M"), "<= 0.7")
+    yield from contest.first("IQ2_M", "<= 0.7")
+    contest.calibrate(ours := folder / "ours.gguf", type="IQ3_XXS")
+    yield from contest.beside("IQ3_XXS, calibrated", ours, PEER, contest.peer("IQ3_XXS"), "<= 0.7")
     for mix in ("IQ3_XXS", "IQ2_M"):
         contest.calibrate(ours := folder / f"sized-{mix}.gguf", size=contest.peer(mix).stat().st_size)
         yield from contest.beside(f"by --size of {mix}", ours, PEER, contest.peer(mix), "<= 0.5")

@@ -17,6 +17,7 @@ from tljax.llm.compress.calibration.journal import Journal
 from tljax.llm.compress.calibration.layerwise import Layerwise
 from tljax.llm.files import open_model
 from tljax.llm.files.loading import read_config, read_model
+from tljax.llm.model.forward import logits_of
 from tljax.quant.quantizer import encode
 from tljax.quant.quantizer.scaling import SCALABLE, scale_rows
 
@@ -92,7 +93,7 @@ def test_what_follows_from_the_first_token_counts_but_less(tmp_path):
     """Left out, it drifted to a KL of 17 in SmolLM2-1.7B."""
     model = llm.load(write_tiny_model(tmp_path / "source.gguf"))[0]
     expected, got = np.random.default_rng(0).normal(0, 3, (2, 1, 2, model.config.width)).astype(np.float32)
-    p, q = (np.asarray(jax.nn.log_softmax(distillation.logits_of(model, own)))[0] for own in (expected, got))
+    p, q = (np.asarray(jax.nn.log_softmax(logits_of(model, own)))[0] for own in (expected, got))
     first, second = (np.exp(p) * (p - q)).sum(-1)
     found = distillation._mean_kl(model, model, expected, got, np.ones((1, 2), bool))
     assert first > 0.5 and found == pytest.approx((np.log1p(first) + second) / 2, rel=1e-3)

@@ -159,7 +159,7 @@ def compare_states(reference: Model, model: Model, expected: np.ndarray, got: np
         rows = [own[first : first + ROWS] for own in (expected, got)]
         whole = [np.pad(own, ((0, ROWS - len(own)), (0, 0))) for own in rows]
         with own_devices(model.mesh or reference.mesh):
-            parts.append([np.asarray(own)[: len(rows[0])] for own in _divergence(*heads, *whole)])
+            parts.append([np.asarray(own)[: len(rows[0])] for own in divergence(*heads, *whole)])
     kl, agree = map(np.concatenate, zip(*parts, strict=True))
     if np.isnan(kl).any():
         raise ValueError(DAMAGED)
@@ -174,7 +174,8 @@ def _scored_states(decoder: Decoder, window: np.ndarray) -> np.ndarray:
 
 
 @jax.jit
-def _divergence(reference: Model, model: Model, expected: Array, got: Array) -> tuple[Array, Array]:
+def divergence(reference: Model, model: Model, expected: Array, got: Array) -> tuple[Array, Array]:
+    """`Scores` from both models' features, with all their logits at once."""
     p, q = jax.nn.log_softmax(logits_of(reference, expected)), jax.nn.log_softmax(logits_of(model, got))
     scores = jnp.maximum((jnp.exp(p) * (p - q)).sum(-1), 0), p.argmax(-1) == q.argmax(-1)
     return replicated(scores, model.mesh or reference.mesh)

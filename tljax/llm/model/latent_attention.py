@@ -39,8 +39,8 @@ class LatentAttention(Mixer):
     def __call__(self, ctx: Context, x: Array, state: Any) -> tuple[Array, Any]:
         q, latent = self._project(ctx, x)
         q, latent = ctx.site("attn_q", q), ctx.site("attn_latent", latent)
-        # Calibration fits the two matrices to the inputs that they have when absorbed.
-        if ctx.capacity is None and not (ctx.watches("attn_k_b.in") or ctx.watches("attn_v_b.in")):
+        # Calibration goes by the inputs and outputs that the two matrices have when absorbed.
+        if ctx.capacity is None and not any(map(ctx.watches, ("attn_k_b.in", "attn_k_b.out", "attn_v_b.in"))):
             mixed = self._expanded(ctx, q, latent)
         else:
             mixed, state = self._absorbed(ctx, q, latent, state)

@@ -17,19 +17,12 @@ from jax import Array
 from tljax._extras import require
 from tljax.llm.compress.calibration.journal import Journal
 from tljax.llm.compress.calibration.layerwise import Layerwise, hook
+from tljax.llm.evaluation.text import divergence
 from tljax.llm.files import ModelFile, Tensor
 from tljax.llm.files.loading import read_model
 from tljax.llm.model.block import Block
 from tljax.llm.model.context import Context
-from tljax.llm.model.forward import (
-    Model,
-    embed_and_place,
-    final_norm,
-    logits_of,
-    run_block,
-    run_layers,
-    without_layers,
-)
+from tljax.llm.model.forward import Model, embed_and_place, final_norm, run_block, run_layers, without_layers
 from tljax.ops.precision import fastest_activations
 from tljax.ops.recomputation import checkpoint
 from tljax.quant.quantizer.scaling import SCALABLE, scale_rows
@@ -81,9 +74,9 @@ def _can_scale(file: ModelFile, name: str) -> bool:
     tensor = file.tensors[name]
     if not name.startswith("blk."):  # Most rows of the head meet no token.
         return False
-    # A hook cannot tell which expert's bias it sees, and latent attention has no outputs of `attn_k_b`.
+    # A hook cannot tell which expert's bias it sees.
     has_biases = len(tensor.shape) > 2 and name.replace(".weight", ".bias") in file.tensors
-    return tensor.type in SCALABLE and not has_biases and not name.endswith("attn_k_b.weight")
+    return tensor.type in SCALABLE and not has_biases
 
 
 def _scaled(tensor: Tensor, factors: Array) -> Tensor:
@@ -152,8 +145,7 @@ def _layer(block: Block, ctx: Context, x: Array, state: Any) -> Any:
 
 @jax.jit
 def _mean_kl(reference: Model, model: Model, expected: Array, got: Array, real: Array) -> Array:
-    p, q = jax.nn.log_softmax(logits_of(reference, expected)), jax.nn.log_softmax(logits_of(model, got))
-    kl = (jnp.exp(p) * (p - q)).sum(-1)
+    kl, _ = divergence(reference, model, expected, got)
     # What follows from the first token can hang on two huge numbers that cancel, and must not drown the rest.
     kl = kl.at[:, 0].set(jnp.log1p(kl[:, 0]))
     return jnp.where(real, kl, 0).sum() / real.sum()

@@ -36,8 +36,11 @@ def fit_in_order(
 
     It goes on after the last layer that the journal has.
     """
-    rounded = run.with_activations(fastest_activations())
     is_tied = run.model.head is None
+    if (last := _EMBEDDING if is_tied else "output.weight") in journal:
+        advance(run.config.layers)
+        return
+    rounded = run.with_activations(fastest_activations())
     if not is_tied and _EMBEDDING in types:
         table = converted(run.file.tensors[_EMBEDDING], types[_EMBEDDING])
         data = journal.once(_EMBEDDING, lambda: {BYTES: table.read()})[BYTES]
@@ -58,11 +61,11 @@ def fit_in_order(
         del layer
         journal[_PLACE] = _place(index + 1, original + flows)
         advance(1)
-    if (name := _EMBEDDING if is_tied else "output.weight") in types and name not in journal:
+    if last in types:
         x0 = None if is_tied else _head_inputs(run, original)
         evidence = Evidence(_head_inputs(run, flows), run.real.astype(np.float32), x0)
-        (head,) = _fitted([run.file.tensors[name]], types, lambda _: evidence, {}, _TIED_DAMPING * is_tied)
-        journal[name] = {BYTES: head.read()}
+        (head,) = _fitted([run.file.tensors[last]], types, lambda _: evidence, {}, _TIED_DAMPING * is_tied)
+        journal[last] = {BYTES: head.read()}
 
 
 def _head_inputs(run: Layerwise, flows: list[Flow]) -> np.ndarray:
